@@ -32,3 +32,24 @@ template <typename T, uint COUNT>
 struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) qn_pack {
   T values[COUNT];
 };
+
+// A lane holds two neighbours in one row of a SIMD-group matrix. Which two is up to the GPU: these
+// are Apple's, which MLX's own products rely on as well.
+#ifndef QN_MATRIX_ROW
+#define QN_MATRIX_ROW(lane) ((lane) / 16 * 4 + (lane) / 2 % 4)
+#define QN_MATRIX_COLUMN(lane) ((lane) / 8 % 2 * 4 + (lane) % 2 * 2)
+#endif
+
+template <typename T>
+METAL_FUNC simdgroup_matrix<T, 8, 8> qn_matrix(T left, T right) {
+  simdgroup_matrix<T, 8, 8> result;
+  result.thread_elements()[0] = left;
+  result.thread_elements()[1] = right;
+  return result;
+}
+
+// The first or the second of the 16-bit floats in a word.
+template <typename T>
+METAL_FUNC T qn_half_of(uint word, uint which) {
+  return as_type<T>(ushort(word >> 16 * which));
+}

@@ -89,6 +89,8 @@ for (uint first = simdgroup_index_in_threadgroup * ROWS; first < DV; first += TH
       query[i] = mixed[t][i * 32 + lane] * query_scale[t];
       key[i] = mixed[t][DK + i * 32 + lane] * key_scale[t];
     }
+    // The rows go through each stage together, so that their sums across the lanes overlap.
+    float delta[ROWS];
 #pragma unroll
     for (uint r = 0; r < ROWS; ++r) {
       float recalled = 0.0f;
@@ -97,18 +99,23 @@ for (uint first = simdgroup_index_in_threadgroup * ROWS; first < DV; first += TH
         memory[r][i] *= keep[t];
         recalled += memory[r][i] * key[i];
       }
-      const float delta = (mixed[t][2 * DK + first + r] - simd_sum(recalled)) * beta[t];
+      delta[r] = (mixed[t][2 * DK + first + r] - simd_sum(recalled)) * beta[t];
+    }
+    float own = 0.0f;
+#pragma unroll
+    for (uint r = 0; r < ROWS; ++r) {
       float answer = 0.0f;
 #pragma unroll
       for (uint i = 0; i < PER_LANE; ++i) {
-        memory[r][i] += key[i] * delta;
+        memory[r][i] += key[i] * delta[r];
         next_state[(batch * TOKENS + t) * HV * DV * DK + cell + r * DK + i * 32] = memory[r][i];
         answer += memory[r][i] * query[i];
       }
       answer = simd_sum(answer);
-      if (lane == 0) {
-        readout[t][first + r] = answer;
-      }
+      own = lane == r ? answer : own;
+    }
+    if (lane < ROWS) {
+      readout[t][first + lane] = own;
     }
   }
 }

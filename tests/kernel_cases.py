@@ -6,7 +6,7 @@ Lengths of 1, 7 and 8 matter, because Metal moves inputs of under 8 elements to 
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.kernels import attention, experts, gated_delta, pointwise, product
+from mlx_qnext.kernels import attention, experts, gated_delta, pointwise, product, short_attention
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.experts import Routing
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
@@ -85,6 +85,19 @@ def few_rows(draw, rows, width, outputs, bits, group_size):
     return draw(1, rows, width), *matrix, {"bits": bits, "group_size": group_size, "mode": "affine"}
 
 
+def attention_parts(draw, lengths, tokens, heads, parts):
+    """What follows each length is NaN, as a recycled buffer may be."""
+    buffers = [draw(1, 2 * heads[1], length + row, heads[2]) for row, length in enumerate(lengths)]
+    for buffer, length in zip(buffers, lengths, strict=True):
+        buffer[:, :, length:] = mx.nan
+    return draw(len(lengths), heads[0], tokens, heads[2], scale=3), buffers, lengths, parts
+
+
+def attention_merge(draw, *sizes):
+    return *short_attention.ATTENTION_PARTS.reference(*attention_parts(draw, *sizes)), draw.dtype
+
+
+CONTEXTS = [((300,), 4, (6, 1, 256), 64), ((3, 9, 4, 130, 5, 6, 7, 8), 3, (4, 2, 32), 32)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
 _SIZES = [
     (pointwise.ADD_NORM, add_norm, [(2, 5120), (1, 7), (3, 300)]),
@@ -114,11 +127,25 @@ _SIZES = [
     (experts.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
     (product.FEW_ROW_PRODUCT, few_rows, [(1, 17408, 32, 4, 64), (4, 5120, 32, 4, 128)]),
     (product.FEW_ROW_PRODUCT, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
+    (product.MATRIX_PRODUCT, few_rows, [(4, 1280, 32, 4, 64), (1, 512, 32, 4, 32)]),
+    (product.MATRIX_PRODUCT, few_rows, [(7, 6144, 32, 4, 128)]),
+    (short_attention.ATTENTION_PARTS, attention_parts, CONTEXTS),
+    (short_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
 CASES = [(operation, make, size) for operation, make, sizes in _SIZES for size in sizes]
 
 
+TYPED_CASES = [
+    (case, dtype)
+    for case in CASES
+    for dtype in DTYPES
+    if case[0] is not product.MATRIX_PRODUCT or dtype != "float32"
+]
+
+
 def case_id(case):
+    if isinstance(case, str):
+        return case
     return f"{case[0].name}-{'x'.join(str(n).replace(' ', '') for n in case[2])}"
 
 

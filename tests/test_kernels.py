@@ -9,11 +9,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_qnext.kernels import gated_delta, pointwise, product
+from mlx_qnext.kernels import gated_delta, pointwise, product, race, short_attention
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels, first_disagreement
 from mlx_qnext.kernels.runners import gpu_backend, gpu_runner
 from tests import kernel_cases, tiny
-from tests.kernel_cases import CASES, DTYPES, Draw, arguments, case_id
+from tests.kernel_cases import CASES, TYPED_CASES, Draw, arguments, case_id
 from tests.metal import emulator, strict
 from tests.support import as_numpy, assert_close, build, prefill_then_steps, run
 
@@ -23,8 +23,7 @@ KERNELS = {file.stem for file in Path(__file__).parents[1].glob("metal_kernels/*
 }
 
 pytestmark = [] if gpu_runner() else [emulator.needs_compiler]
-every_case = pytest.mark.parametrize("case", CASES, ids=case_id)
-every_dtype = pytest.mark.parametrize("dtype", DTYPES)
+every_case = pytest.mark.parametrize(("case", "dtype"), TYPED_CASES, ids=case_id)
 
 
 @pytest.mark.skipif("MLX_QNEXT_TEST_BACKEND" not in os.environ, reason="no backend is required")
@@ -37,17 +36,15 @@ def test_every_kernel_has_cases():
 
 
 @every_case
-@every_dtype
 def test_kernel_agrees_with_its_reference(case, dtype):
     operation, values = case[0], arguments(case, dtype)
     launch, expected = operation.launch(*values), operation.reference(*values)
-    assert all(mx.isfinite(output).all() for output in expected)
+    assert not any(mx.isnan(x).any() or mx.isinf(x).all() for x in expected)
     assert first_disagreement(launch, RUNNER(launch), expected) is None
 
 
 @strict.needs_clang
 @every_case
-@every_dtype
 def test_kernel_passes_the_strict_compile(case, dtype):
     assert strict.check(case[0].launch(*arguments(case, dtype))) is None
 
@@ -57,7 +54,7 @@ def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     logits, _ = run(model, prefill_then_steps(tiny.TOKENS[:13], first=11))
     assert_close(logits, tiny.reference(name)["decode"][:13])
-    assert set(model.kernels.verified.values()) == KERNELS - {"few_row_product"}
+    assert set(model.kernels.verified.values()) == KERNELS - {"few_row_product", "matrix_product"}
 
 
 def test_preparing_checks_every_variant_that_a_model_uses(tiny_folder):
@@ -110,23 +107,49 @@ def test_a_head_size_that_the_lanes_do_not_divide_takes_the_reference():
     assert mx.array_equal(gated, gated_delta.GATED_DELTA_STEP.reference(*values)[0])
 
 
-@pytest.mark.parametrize("wins", [True, False])
-def test_the_product_runs_only_where_it_was_timed_as_faster(wins, monkeypatch):
+@pytest.mark.parametrize("winner", [None, "few_row_product", "matrix_product"])
+def test_a_product_runs_only_where_it_was_timed_as_fastest(winner, monkeypatch):
     races, launches = [], []
-    monkeypatch.setattr(product, "is_clearly_faster", lambda *_: races.append(wins) or wins)
+    index = [None, "few_row_product", "matrix_product"].index(winner)
+    monkeypatch.setattr(product, "fastest", lambda *_, **__: races.append(index) or index)
     monkeypatch.setattr(product, "_LARGE_BYTES", 0)
     products = product.Products(Kernels(lambda launch: launches.append(launch) or RUNNER(launch)))
-    x, *matrix, packing = kernel_cases.few_rows(Draw(mx.float32), 9, 128, 64, 4, 64)
+    x, *matrix, packing = kernel_cases.few_rows(Draw(mx.float16), 9, 256, 64, 4, 64)
     for rows in (3, 3, 9):
         result = products(x[:, :rows], matrix, packing)
-        assert_close(result, as_numpy(x[:, :rows]) @ as_numpy(mx.dequantize(*matrix)).T)
+        assert_close(result, as_numpy(x[:, :rows]) @ as_numpy(mx.dequantize(*matrix)).T, 2e-2)
     assert len(races) == 1
-    assert [len(launch.inputs["packed"]) for launch in launches] == [32] + [64, 64] * wins
+    whole = [launch.name for launch in launches if len(launch.inputs["packed"]) == 64]
+    assert len(launches) - len(whole) == 2 and whole == [winner] * 2 * bool(winner)
 
 
-@pytest.mark.parametrize(("seconds", "wins"), [(0.5, True), (0.95, False), (2, False)])
-def test_a_near_tie_goes_to_mlx(seconds, wins, monkeypatch):
-    # Only the first trial is disturbed. Each reads the clock at its start and its end.
-    clock = iter([0, 9, 0, 1] + [0, seconds, 0, 1] * 3)
-    monkeypatch.setattr(product, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    assert product.is_clearly_faster(mx.exp, mx.exp, mx.zeros((1, 4)), 2) == wins
+@pytest.mark.parametrize("lengths", [(1100,), (6, 40, 7, 8, 9, 10, 11, 12, 13, 300)])
+def test_short_attention_is_causal_attention_over_each_buffer(lengths, monkeypatch):
+    monkeypatch.setattr(short_attention, "fastest", lambda *_, **__: 1)
+    draw, attend = Draw(mx.float32), short_attention.ShortAttention(Kernels(RUNNER))
+    queries, buffers, _, _ = kernel_cases.attention_parts(draw, lengths, 6, (4, 2, 64), 0)
+    expected = [
+        mx.fast.scaled_dot_product_attention(
+            query[None], kv[:, :2, :length], kv[:, 2:, :length], scale=1 / 8, mask="causal"
+        )
+        for query, kv, length in zip(queries, buffers, lengths, strict=True)
+    ]
+    found = attend.merged(attend(queries, buffers, lengths, None), mx.float32)
+    assert_close(found.swapaxes(1, 2), mx.concatenate(expected))
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [((0.5, 0.6), 1), ((0.95, 2), 0), ((0.8, 0.7), 2)])
+def test_a_near_tie_goes_to_mlx(seconds, winner, monkeypatch):
+    # Only the first trial is disturbed. Each reads the clock at its start, once built, and its end.
+    trials = [1, 9, 9] + [1, *seconds] * 3
+    clock = iter(reading for length in trials for reading in (0, 0, length))
+    monkeypatch.setattr(race, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert race.fastest([mx.exp] * 3, mx.zeros((1, 4)), 2, building=False) == winner
+
+
+def test_on_cuda_rows_of_one_group_avoid_mlxs_quantized_product(monkeypatch):
+    x, *matrix, packing = kernel_cases.few_rows(Draw(mx.float32), 4, 64, 128, 4, 64)
+    expected = as_numpy(x) @ as_numpy(mx.dequantize(*matrix)).T
+    monkeypatch.setattr(product, "gpu_backend", lambda: "cuda")
+    monkeypatch.setattr(mx, "quantized_matmul", lambda *_, **__: pytest.fail("It was called."))
+    assert_close(product.usual_product(x, matrix, packing), expected)

@@ -61,7 +61,7 @@ def trace(model, state):
 
 @pytest.mark.parametrize(
     ("shape", "launches", "kernels"),
-    [("0.8B", 218, 103), ("27B", 568, 273), ("35B-A3B", 598, 291), ("Next-80B-A3B", 716, 349)],
+    [("0.8B", 219, 103), ("27B", 569, 273), ("35B-A3B", 599, 291), ("Next-80B-A3B", 717, 349)],
 )
 def test_launches_per_token(shape, launches, kernels, monkeypatch):
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)

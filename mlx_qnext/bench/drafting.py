@@ -18,6 +18,7 @@ from mlx_qnext.engine.snapshots import Snapshots
 from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.model.hybrid import HybridModel
 from mlx_qnext.model.mtp import MtpHead
+from mlx_qnext.model.state import HybridState
 
 ACCEPTANCE = 0.7
 
@@ -61,10 +62,15 @@ def drafting(model: HybridModel, head: MtpHead, memory: MemoryPlan, workload: Wo
     drafted, wasted, plain = map(median, zip(*runs, strict=True))
     (start,) = (snapshot.state for snapshot in plain_snapshots if snapshot.length == len(prompt))
     token, block = mx.array(1), mx.array([[1, 2, 3, 4]])
-    one = _seconds(lambda: step(model, token, start)[0])
-    four = _seconds(lambda: model.logits(model.verify(block, start)[0]))  # type: ignore[arg-type]
+    assert isinstance(start, HybridState)
+    # A block is submitted while it is built, so a plain step may be too.
+    stepped, one, four = _seconds(
+        lambda: step(model, token, start)[0],
+        lambda: model.logits(model.verify(block[:, :1], start)[0]),
+        lambda: model.logits(model.verify(block, start)[0]),
+    )
     return {
-        "verify_cost": four / one,
+        "verify_cost": four / min(stepped, one),
         "draft_plain": plain,
         "draft_gain": drafted / plain,
         "draft_acceptance": hopeful.accepted / max(hopeful.tried, 1),
@@ -72,12 +78,14 @@ def drafting(model: HybridModel, head: MtpHead, memory: MemoryPlan, workload: Wo
     }
 
 
-def _seconds(work: Callable[[], mx.array]) -> float:
-    """From building the pass to its result."""
-    times = []
-    for _ in range(12):
+def _seconds(*passes: Callable[[], mx.array]) -> list[float]:
+    """Each one's median, from building it to its result. They take turns."""
+
+    def once(work: Callable[[], mx.array]) -> float:
         mx.synchronize()
         started = time.perf_counter()
         mx.eval(work())
-        times.append(time.perf_counter() - started)
-    return median(times)
+        return time.perf_counter() - started
+
+    rounds = [[once(work) for work in passes] for _ in range(12)]
+    return [median(times) for times in zip(*rounds, strict=True)]

@@ -12,6 +12,7 @@ from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.gated_delta import DeltaWeights
 from mlx_qnext.kernels.product import Products
 from mlx_qnext.kernels.runners import gpu_backend
+from mlx_qnext.kernels.short_attention import ShortAttention
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig
 from mlx_qnext.model.delta_net import GatedDeltaNet
@@ -19,8 +20,9 @@ from mlx_qnext.model.hybrid import HybridModel
 from mlx_qnext.model.layers import AddNorm, Layer
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import MLP, MixtureOfExperts, RoutedExperts
-from mlx_qnext.model.mtp import MtpHead
+from mlx_qnext.model.mtp import HeadInput, MtpHead
 from mlx_qnext.model.stack import Stack
+from mlx_qnext.model.tracing import Traced
 
 # MLX's fastest products need a multiple of this many outputs: for one row, and for many.
 _FEW_ROWS_MULTIPLE, _MANY_ROWS_MULTIPLE = 8, 128
@@ -53,9 +55,8 @@ def build_head(model: HybridModel, weights: Weights) -> MtpHead:
     builder.pending += (gains := [gain.astype(model.dtype) for gain in gains])
     fc, stack = builder.linear("fc"), Stack([layer], builder.norm("norm"), config.rope)
     builder.read("")
-    return MtpHead(
-        model.embedding, gains, config.norm_eps, fc, stack, partial(identity.digest, None)
-    )
+    joining = Traced(HeadInput(model.embedding, gains, config.norm_eps, fc), model.kernels)
+    return MtpHead(joining, stack, partial(identity.digest, None))
 
 
 class Builder:
@@ -72,6 +73,7 @@ class Builder:
         self.identity = identity
         self.kernels = kernels
         self.products = Products(kernels)
+        self.short_attention = ShortAttention(kernels)
         self.dtype = dtype
         self.pending: list[mx.array] = []
 
@@ -111,6 +113,7 @@ class Builder:
             self.merge([self.matrix(f"{name}.{x}_proj") for x in "qkv"]),
             AttentionWeights(config.attention, gains, config.norm_eps, config.rope.magnitude),
             self.linear(f"{name}.o_proj"),
+            self.short_attention,
         )
 
     def delta_net(self, name: str) -> GatedDeltaNet:

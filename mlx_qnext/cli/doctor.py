@@ -22,7 +22,7 @@ from mlx_qnext.engine.footprint import estimate
 from mlx_qnext.engine.loading import DTYPES, ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget, size_text
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
-from mlx_qnext.kernels.product import FEW_ROW_PRODUCT
+from mlx_qnext.kernels.product import FEW_ROW_PRODUCT, MATRIX_PRODUCT
 from mlx_qnext.kernels.runners import gpu_backend
 from mlx_qnext.model.hybrid import HybridModel
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -63,7 +63,8 @@ def _probe(dtype: mx.Dtype) -> HybridModel:
     assert packing
     packed, scales, offsets = mx.quantize(x[4:], **packing)
     for rows in (1, 4):
-        model.kernels.run(FEW_ROW_PRODUCT, x[:rows], packed, scales, offsets, packing)
+        for way in (FEW_ROW_PRODUCT, MATRIX_PRODUCT) if dtype.size == 2 else (FEW_ROW_PRODUCT,):
+            model.kernels.run(way, x[:rows], packed, scales, offsets, packing)
     return model
 
 

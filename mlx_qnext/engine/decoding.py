@@ -39,6 +39,7 @@ class Decoder:
         self._state: Any = state
         self._left, self._forced = limit, deque() if forced is None else forced
         self._token = checked(sampler.draw(logits), logits)  # The next to be produced.
+        self._read: int | None = None  # Its value, if that has come with a verdict.
         self._steps_in_a_row = 0
         mx.async_eval(self._token)
 
@@ -61,9 +62,12 @@ class Decoder:
     def _choice(self) -> Choice | None:
         if self._drafting is None or self._forced:
             return None
-        token, room = self._token, self._left - 2  # A block also yields the next and one more.
+        room = self._left - 2  # A block also yields the next and one more.
         is_ready = self._steps_in_a_row == 0
-        return self._drafting.choose(lambda: int(token), is_ready, self._state.lengths[0], room)
+        return self._drafting.choose(self._peek, is_ready, self._state.lengths[0], room)
+
+    def _peek(self) -> int:
+        return int(self._token) if self._read is None else self._read
 
     def _step(self, started: float) -> Produced:
         """Submits the next step before reading the token that goes into it.
@@ -72,7 +76,7 @@ class Decoder:
         always has work waiting, and no KV buffer is written while an earlier step still reads it,
         which would make MLX copy the buffer.
         """
-        before, drawn = self._state, self._token
+        before, drawn, self._read = self._state, self._token, None
         token = mx.array(self._forced.popleft(), mx.int32) if self._forced else drawn
         if self._left > 1:
             self._sampler.record(token)
@@ -91,16 +95,16 @@ class Decoder:
 
     def _block(self, choice: Choice) -> Iterator[Produced]:
         assert self._drafting
-        yield int(self._token), partial(_same, self._state)
+        yield self._peek(), partial(_same, self._state)
         self._sampler.record(self._token)
         verdict = self._drafting.verify(choice, self._token, self._state, self._sampler)
         self._state, self._steps_in_a_row = verdict.rewind(len(verdict.accepted) + 1), 0
-        self._token = mx.array(verdict.following, mx.int32)
+        self._token, self._read = verdict.on_device, verdict.following
         for consumed, token in enumerate(verdict.accepted, start=1):
             if self._forced:
                 self._state = verdict.rewind(consumed)
                 return
-            self._sampler.record(mx.array(token, mx.int32))
+            self._sampler.record(token)
             self._drafting.accepted += 1
             yield token, partial(verdict.rewind, consumed + 1)
 

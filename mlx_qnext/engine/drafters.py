@@ -55,12 +55,13 @@ class HeadDrafter:
         cache = head.cache
         for _ in range(depth):
             if drafts:
-                features, cache = self._head(drafts[-1].reshape(1, 1), features, cache)
-            draft = sampler.draw(self._model.logits(features).reshape(-1), drafts)
-            # While the pass before still read the head's keys, this one would copy them.
-            mx.eval(drafts[-1:])
-            mx.async_eval(draft)
-            drafts.append(draft)
+                before = features
+                features, cache = self._head(drafts[-1].reshape(1, 1), before, cache)
+                # While the pass before still read the head's keys, this one would copy them.
+                mx.eval(before)
+            mx.async_eval(features)
+            drafts.append(sampler.draw(self._model.logits(features).reshape(-1), drafts))
+            mx.async_eval(drafts[-1])
         return drafts, replace(state, head=head)
 
     def note(self, token: int) -> None:

@@ -38,7 +38,7 @@ class Sampler:
         if options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1:
             self._counts = mx.zeros(vocab_size)
 
-    def record(self, token: mx.array) -> None:
+    def record(self, token: mx.array | int) -> None:
         self._noises.pop(self._position, None)
         self._position += 1
         if self._counts is not None:
@@ -129,7 +129,7 @@ def not_a_number() -> QNextError:
     )
 
 
-def _counted(counts: mx.array, token: mx.array) -> mx.array:
+def _counted(counts: mx.array, token: mx.array | int) -> mx.array:
     return counts.at[token].add(1)
 
 

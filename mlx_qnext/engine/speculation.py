@@ -7,6 +7,7 @@ plain decoding gives, whatever the drafter and the depth.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,6 +23,7 @@ from mlx_qnext.model.state import HybridState
 class Verdict:
     accepted: list[int]
     following: int  # The model's own token after those.
+    on_device: mx.array  # The same, for the next pass.
     rewind: Rewind
 
 
@@ -75,11 +77,13 @@ class Drafting:
     ) -> Verdict:
         started, model, (name, depth) = time.perf_counter(), self._speculator.model, choice
         drafts, state = self._drafters[name].draft(token, state, sampler, depth)
-        features, rewind = model.verify(mx.stack([token, *drafts])[None], state)
+        block = mx.stack([token, *drafts])
+        features, rewind = model.verify(block[None], state)
         logits = model.logits(features)[0]
-        drawn: list[int] = checked(sampler.draw_each(logits, drafts), logits).tolist()  # type: ignore[assignment]
-        values = [int(draft) for draft in drafts]
-        count = self._speculator.agreed(values, drawn)
+        drawn = checked(sampler.draw_each(logits, drafts), logits)
+        read: Any = mx.stack([block, drawn]).tolist()
+        (_, *guesses), values = read
+        count = self._speculator.agreed(guesses, values)
         self.drafted += depth
         self._speculator.policy.verified(choice, count, time.perf_counter() - started)
-        return Verdict(values[:count], drawn[count], rewind)
+        return Verdict(guesses[:count], values[count], drawn[count : count + 1].squeeze(), rewind)

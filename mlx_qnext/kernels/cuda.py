@@ -26,17 +26,29 @@ _TYPES = {
     mx.int32: "int",
 }
 
+Arrays = tuple[tuple[str, mx.Dtype], ...]
+Template = tuple[tuple[str, str], ...]
+
 
 def run_on_cuda(launch: Launch) -> list[mx.array]:
     """The grid must be a whole number of groups."""
-    name, binary = _built(launch.name, _program(launch))
+    name, binary = _built(
+        launch.name,
+        launch.header,
+        launch.source,
+        tuple((name, x.dtype) for name, x in launch.inputs.items()),
+        tuple((name, dtype) for name, (_, dtype) in launch.outputs.items()),
+        tuple((name, _spelled(value)) for name, value in launch.template.items()),
+        len(launch.numbers),
+    )
+    sizes = [launch.inputs[each].shape[axis] for each, axis in _sizes_read(launch.source)]
     return mx.fast.precompiled_cuda_kernel(
         name=name,
         compiled_source=binary,
         inputs=list(launch.inputs.values()),
         output_shapes=[shape for shape, _ in launch.outputs.values()],
         output_dtypes=[dtype for _, dtype in launch.outputs.values()],
-        scalars=[launch.inputs[each].shape[axis] for each, axis in _sizes_read(launch.source)],
+        scalars=[*sizes, *launch.numbers],
         grid=launch.grid,
         threadgroup=launch.threadgroup,
         ensure_row_contiguous=True,
@@ -48,25 +60,38 @@ def _sizes_read(source: str) -> list[tuple[str, int]]:
     return sorted({(name, int(axis)) for name, axis in re.findall(r"(\w+)_shape\[(\d)\]", source)})
 
 
-def _program(launch: Launch) -> str:
+def _spelled(value: int | bool | mx.Dtype) -> str:
+    return _TYPES[value] if isinstance(value, mx.Dtype) else str(value).lower()
+
+
+def _program(body: str, inputs: Arrays, outputs: Arrays, template: Template, numbers: int) -> str:
     """The kernel as a function named KERNEL, with each size that it reads as a parameter."""
-    parameters = [f"const {_TYPES[x.dtype]}* __restrict__ {n}" for n, x in launch.inputs.items()]
-    parameters += [f"{_TYPES[dtype]}* {name}" for name, (_, dtype) in launch.outputs.items()]
-    body = launch.source
+    parameters = [f"const {_TYPES[dtype]}* __restrict__ {name}" for name, dtype in inputs]
+    parameters += [f"{_TYPES[dtype]}* {name}" for name, dtype in outputs]
     for name, axis in _sizes_read(body):
         parameters.append(f"int {name}_size_{axis}")
         body = body.replace(f"{name}_shape[{axis}]", f"{name}_size_{axis}")
     constants = "".join(
-        f"using {name} = {_TYPES[value]};\n"
-        if isinstance(value, mx.Dtype)
-        else f"constexpr auto {name} = {str(value).lower()};\n"
-        for name, value in launch.template.items()
+        f"{'using' if value in _TYPES.values() else 'constexpr auto'} {name} = {value};\n"
+        for name, value in template
     )
-    return f'{launch.header}\nextern "C" KERNEL({", ".join(parameters)}) {{\n{constants}{body}}}\n'
+    if names := [f"number_{n}" for n in range(numbers)]:
+        parameters += [f"uint {name}" for name in names]
+        constants += f"const uint numbers[] = {{{', '.join(names)}}};\n"
+    return f'\nextern "C" KERNEL({", ".join(parameters)}) {{\n{constants}{body}}}\n'
 
 
 @cache
-def _built(name: str, program: str) -> tuple[str, bytes]:
+def _built(
+    name: str,
+    header: str,
+    body: str,
+    inputs: Arrays,
+    outputs: Arrays,
+    template: Template,
+    numbers: int,
+) -> tuple[str, bytes]:
+    program = header + _program(body, inputs, outputs, template, numbers)
     text = _INCLUDES + PRELUDE.read_text(encoding="utf-8") + program
     architecture = str(mx.device_info(mx.gpu)["architecture"])
     name = f"qnext_{name}_{hashlib.sha256((architecture + text).encode()).hexdigest()[:16]}"

@@ -21,7 +21,12 @@ typedef unsigned short ushort;
 #define thread_index_in_simdgroup (thread_index_in_threadgroup % 32)
 #define simdgroup_index_in_threadgroup (thread_index_in_threadgroup / 32)
 
-template <typename T> METAL_FUNC T as_type(uint bits) { return __uint_as_float(bits); }
+template <typename To, typename From> METAL_FUNC To as_type(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 namespace metal {
 template <typename T> METAL_FUNC T min(T a, T b) { return b < a ? b : a; }
@@ -54,3 +59,29 @@ template <typename T> METAL_FUNC T simd_min(T x) {
   for (int mask = 1; mask < 32; mask *= 2) x = metal::min(x, simd_shuffle_xor(x, mask));
   return x;
 }
+
+// An 8 x 8 matrix is the upper half of the smallest that the tensor cores take.
+#define QN_MATRIX_ROW(lane) ((lane) / 4)
+#define QN_MATRIX_COLUMN(lane) ((lane) % 4 * 2)
+
+template <typename T, int Rows, int Columns> struct simdgroup_matrix {
+  T elements[2];
+  float lower[2] = {};
+  T* thread_elements() { return elements; }
+  uint bits() const { return as_type<ushort>(elements[0]) | as_type<ushort>(elements[1]) << 16; }
+};
+
+#define MULTIPLY_ACCUMULATE(T, NAME)                                                             \
+  METAL_FUNC void simdgroup_multiply_accumulate(                                                 \
+      simdgroup_matrix<float, 8, 8>& d, const simdgroup_matrix<T, 8, 8>& a,                      \
+      const simdgroup_matrix<T, 8, 8>& b, const simdgroup_matrix<float, 8, 8>& c) {              \
+    uint by_column;                                                                              \
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(by_column) : "r"(b.bits()));      \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." NAME "." NAME ".f32 "                            \
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %8, %9, %10};"                                   \
+        : "=f"(d.elements[0]), "=f"(d.elements[1]), "=f"(d.lower[0]), "=f"(d.lower[1])           \
+        : "r"(a.bits()), "r"(0), "r"(by_column), "f"(c.elements[0]), "f"(c.elements[1]),         \
+          "f"(c.lower[0]), "f"(c.lower[1]));                                                     \
+  }
+MULTIPLY_ACCUMULATE(__half, "f16")
+MULTIPLY_ACCUMULATE(__nv_bfloat16, "bf16")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, ParamSpec
 
@@ -27,7 +27,10 @@ def metal_source(name: str) -> str:
 
 @dataclass(frozen=True)
 class Launch:
-    """The arguments of `mx.fast.metal_kernel` and of one call to it. `grid` counts threads."""
+    """The arguments of `mx.fast.metal_kernel` and of one call to it. `grid` counts threads.
+
+    `numbers` are sizes that change from call to call, which the kernel reads under that name.
+    """
 
     name: str
     source: str
@@ -37,11 +40,18 @@ class Launch:
     template: dict[str, int | bool | mx.Dtype]
     grid: Triple
     threadgroup: Triple
+    numbers: Sequence[int] = ()
 
     @property
+    def buffers(self) -> dict[str, mx.array]:
+        """The inputs as Metal takes them."""
+        numbers = {"numbers": mx.array(list(self.numbers), mx.uint32)} if self.numbers else {}
+        return self.inputs | numbers
+
+    @cached_property
     def variant(self) -> Hashable:
         """What Metal compiles separately. Inputs of under 8 elements change address space."""
-        inputs = tuple((str(x.dtype), x.size < 8) for x in self.inputs.values())
+        inputs = tuple((x.dtype, x.size < 8) for x in self.inputs.values())
         return self.name, self.header, tuple(map(str, self.template.values())), inputs
 
 
@@ -87,6 +97,10 @@ def launch_of(
     **floats: float,
 ) -> Launch:
     """A launch of one of our kernels. `floats` become macros: a template cannot take them."""
+    return Launch(name, metal_source(name), _header(**floats), inputs, outputs, template, *threads)
+
+
+@cache
+def _header(**floats: float) -> str:
     macros = "".join(f"#define {macro} {value:.9e}f\n" for macro, value in floats.items())
-    header = macros + metal_source("common")
-    return Launch(name, metal_source(name), header, inputs, outputs, template, *threads)
+    return macros + metal_source("common")

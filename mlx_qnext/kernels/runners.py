@@ -21,10 +21,11 @@ def gpu_runner() -> Runner | None:
 
 
 def run_on_metal(launch: Launch) -> list[mx.array]:
-    names = tuple(launch.inputs), tuple(launch.outputs)
+    inputs = launch.buffers
+    names = tuple(inputs), tuple(launch.outputs)
     kernel = _metal_kernel(f"qnext_{launch.name}", *names, launch.source, launch.header)
     return kernel(
-        inputs=list(launch.inputs.values()),
+        inputs=list(inputs.values()),
         template=list(launch.template.items()),
         grid=launch.grid,
         threadgroup=launch.threadgroup,

@@ -13,6 +13,8 @@ from mlx_qnext.kernels.attention import (
 )
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.gated_delta import MAX_BLOCK
+from mlx_qnext.kernels.product import usual_product
+from mlx_qnext.kernels.short_attention import ShortAttention
 from mlx_qnext.model.kv_cache import KVCache, kv_packing
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.pacing import Pacer
@@ -29,6 +31,7 @@ class Attention:
     project: Projection
     weights: AttentionWeights
     output: Linear
+    short: ShortAttention
 
     def new_cache(self, dtype: mx.Dtype, capacity: int, bits: int | None) -> KVCache:
         heads = self.weights.heads
@@ -42,20 +45,22 @@ class Attention:
         return [projected, *self.kernels.run(ATTENTION_INPUTS, projected, angles, self.weights)]
 
     def attend(
-        self, queries: mx.array, keys_values: mx.array, caches: Sequence[KVCache]
-    ) -> tuple[mx.array, tuple[KVCache, ...]]:
-        """-> [B, Hq, T, D]. Each row reads its own cache, so uneven rows need no padding."""
-        if len(caches) == 1:
-            cache = caches[0].append(keys_values)
-            return _attend(queries, cache, self.weights.heads), (cache,)
-        rows = [
-            self.attend(queries[row, None], keys_values[row, None], [cache])
-            for row, cache in enumerate(caches)
-        ]
-        return mx.concatenate([attended for attended, _ in rows]), tuple(c for _, (c,) in rows)
+        self, queries: mx.array, keys_values: mx.array, caches: Sequence[KVCache], stepwise: bool
+    ) -> tuple[Sequence[mx.array], tuple[KVCache, ...]]:
+        """-> the result, for `finish`. Each row reads its own cache, so rows need no padding."""
+        appended = tuple(map(KVCache.append, caches, mx.split(keys_values, len(caches))))
 
-    def finish(self, attended: mx.array, projected: mx.array) -> mx.array:
-        by_token = attended.swapaxes(1, 2)
+        def usual(queries: mx.array) -> mx.array:
+            rows = zip(mx.split(queries, len(caches)), appended, strict=True)
+            return mx.concatenate([_attend(row, cache, self.weights.heads) for row, cache in rows])
+
+        if caches[0].buffer.packing or not stepwise:
+            return [usual(queries)], appended
+        buffers = [cache.buffer.arrays[0] for cache in appended]
+        return self.short(queries, buffers, [cache.length for cache in appended], usual), appended
+
+    def finish(self, projected: mx.array, *attended: mx.array) -> mx.array:
+        by_token = self.short.merged(attended, projected.dtype)
         (gated,) = self.kernels.run(ATTENTION_GATE, by_token, projected, self.weights.heads)
         return self.output(gated)
 
@@ -111,7 +116,7 @@ def _causal_attention(queries: mx.array, cache: KVCache, heads: range, seen: int
     # Products on the packed arrays, so that the context is never unpacked.
     grouped = (queries * dim**-0.5).reshape(1, len(heads), -1, tokens, dim)
     keys, values = ([array[:, :, None] for array in arrays] for arrays in (keys, values))
-    scores = mx.quantized_matmul(grouped, *keys, **packing)  # type: ignore[arg-type]
+    scores = usual_product(grouped, keys, packing)
     if tokens > 1:
         visible = mx.arange(seen) <= mx.arange(seen - tokens, seen)[:, None]
         scores = mx.where(visible, scores, -mx.inf)

@@ -63,7 +63,7 @@ class HybridModel:
 
     def verify(self, tokens: mx.array, state: HybridState) -> tuple[mx.array, Rewind]:
         """A few tokens [1, T] -> their features, and the state after any number of them."""
-        features, after = self._run(tokens, state, stepwise=True)
+        features, after = self._run(tokens, state, stepwise=True, awaited=True)
         head = self.mtp.catch_up(state.head) if self.mtp and state.head else None
         return features, Rewind(tokens, features, after, head)
 
@@ -120,11 +120,11 @@ class HybridModel:
             _, state = self(mx.array(ids).reshape(rows, count), state)
 
     def _run(
-        self, tokens: mx.array, state: HybridState, stepwise: bool
+        self, tokens: mx.array, state: HybridState, stepwise: bool, awaited: bool = False
     ) -> tuple[mx.array, HybridState]:
         x = self.embedding.take_rows(tokens).dense().astype(self.dtype)
         features, recurrent, caches = self._stack(
-            x, state.lengths, state.recurrent, state.caches, stepwise
+            x, state.lengths, state.recurrent, state.caches, stepwise, awaited
         )
         lengths = tuple(length + tokens.shape[1] for length in state.lengths)
         return features, HybridState(lengths, recurrent, caches)

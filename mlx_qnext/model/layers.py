@@ -60,7 +60,7 @@ class Span:
         stepwise: bool,
         pacer: Pacer | None,
     ) -> tuple[list[mx.array], list[list[mx.array]]]:
-        """`flow` in: the embeddings, or the residual, attention's output and its projection.
+        """`flow` in: the embeddings, or the residual, attention's projection and its result.
 
         `flow` out: the residual and what `Attention.begin` returns, or the final hidden states.
         """

@@ -6,7 +6,7 @@ from itertools import groupby
 
 import mlx.core as mx
 
-from mlx_qnext.kernels.product import Packing, Products
+from mlx_qnext.kernels.product import Packing, Products, usual_product
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Linear:
         elif self.products:
             y = self.products(x, self.arrays, self.packing)
         else:
-            y = mx.quantized_matmul(x, *self.arrays, **self.packing)  # type: ignore[arg-type]
+            y = usual_product(x, self.arrays, self.packing)
         return y if self.bias is None else y + self.bias
 
     def for_experts(self, x: mx.array, experts: mx.array, rows: mx.array | None) -> mx.array:

@@ -15,13 +15,23 @@ _CATCH_UP_FROM = 32  # Tokens. Read together, they cost plain decoding next to n
 
 
 @dataclass(frozen=True)
-class MtpHead:
+class HeadInput:
     """`gains` are the norms' before `fc`: the embedding's, then the hidden state's."""
 
     embedding: Linear
     gains: list[mx.array]
     eps: float
     fc: Linear
+
+    def __call__(self, tokens: mx.array, hidden: mx.array) -> mx.array:
+        parts = zip((self.embedding.take_rows(tokens).dense(), hidden), self.gains, strict=True)
+        normed = [mx.fast.rms_norm(x, gain, self.eps).astype(hidden.dtype) for x, gain in parts]
+        return self.fc(mx.concatenate(normed, axis=-1))
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    input: Callable[[mx.array, mx.array], mx.array]
     stack: Stack
     identity: Callable[[], str]
 
@@ -32,7 +42,7 @@ class MtpHead:
 
         RoPE is relative, so the cache's own length serves as the position.
         """
-        x = self._input(tokens, hidden)
+        x = self.input(tokens, hidden)
         features, _, ((cache,),) = self.stack(
             x, [cache.length], (), ((cache,),), stepwise=x.shape[1] <= MAX_BLOCK
         )
@@ -49,14 +59,9 @@ class MtpHead:
         if state.waiting < least:
             return state
         hidden = _joined(*state.hidden)
-        x = self._input(_joined(*state.tokens), hidden[:, :-1])
+        x = self.input(_joined(*state.tokens), hidden[:, :-1])
         cache = self.stack.remember(x, state.cache)
         return HeadState(cache, (mx.contiguous(hidden[:, -1:]),))
-
-    def _input(self, tokens: mx.array, hidden: mx.array) -> mx.array:
-        parts = zip((self.embedding.take_rows(tokens).dense(), hidden), self.gains, strict=True)
-        normed = [mx.fast.rms_norm(x, gain, self.eps).astype(hidden.dtype) for x, gain in parts]
-        return self.fc(mx.concatenate(normed, axis=-1))
 
 
 def _joined(*arrays: mx.array) -> mx.array:

@@ -6,12 +6,12 @@ from itertools import islice
 
 import mlx.core as mx
 
-from mlx_qnext.kernels.runners import gpu_backend
 from mlx_qnext.model.kv_cache import KVCache
 from mlx_qnext.model.layers import AddNorm, Layer, cut_into_spans
 from mlx_qnext.model.pacing import Pacer
 from mlx_qnext.model.rope import Rope
 from mlx_qnext.model.state import DeltaState
+from mlx_qnext.model.tracing import compiles
 
 Caches = tuple[tuple[KVCache, ...], ...]
 
@@ -24,7 +24,7 @@ class Stack:
         self.recurrent = [layer.mixer for span in self._spans for layer in span.recurrent]
         self.attention = [span.opening.mixer for span in self._spans if span.opening]
         self._frequencies = mx.array(rope.frequencies(), mx.float32)
-        self._compiles = bool(final_norm.kernels.runner and gpu_backend())
+        self._compiles = compiles(final_norm.kernels)
         self._compiled: dict[tuple[int, int], list[Callable]] = {}  # By rows and tokens.
 
     def __call__(
@@ -34,19 +34,19 @@ class Stack:
         recurrent: Sequence[DeltaState],
         caches: Caches,
         stepwise: bool,
+        awaited: bool = False,
     ) -> tuple[mx.array, tuple[DeltaState, ...], Caches]:
         """x [B, T, hidden], at positions from `starts` -> the same shape, and the next states.
 
         A `stepwise` pass is short, and keeps the recurrent state after every token. The first of
-        each shape runs as written, which checks its kernels; later ones are compiled.
+        each shape runs as written, which checks its kernels; later ones are compiled. An `awaited`
+        pass has no other to hide behind, so the GPU starts on it while it is being built.
         """
         rows, count, _ = x.shape
         angles = self._angles(starts, count)
+        compiled = self._compiled.get((rows, count)) if stepwise else None
         pacer = Pacer() if rows * count >= _PACE_FROM else None
-        written: list[Callable] = [
-            partial(span, stepwise=stepwise, pacer=pacer) for span in self._spans
-        ]
-        spans = self._compiled.get((rows, count), written) if stepwise else written
+        spans = compiled or [partial(span, stepwise=stepwise, pacer=pacer) for span in self._spans]
 
         flow, waiting, next_recurrent, next_caches = [x], iter(recurrent), [], []
         for index, (span, run) in enumerate(zip(self._spans, spans, strict=True)):
@@ -56,11 +56,13 @@ class Stack:
             if index < len(self.attention):
                 residual, projected, queries, keys_values = flow
                 attended, appended = self.attention[index].attend(
-                    queries, keys_values, caches[index]
+                    queries, keys_values, caches[index], stepwise
                 )
-                flow = [residual, attended, projected]
+                flow = [residual, projected, *attended]
                 next_caches.append(appended)
-        if stepwise and self._compiles and spans is written:
+                if awaited:
+                    mx.async_eval(attended)
+        if stepwise and self._compiles and not compiled:
             steps = (partial(span, stepwise=True, pacer=None) for span in self._spans)
             self._compiled[rows, count] = [mx.compile(step) for step in steps]
         return flow[0], tuple(next_recurrent), tuple(next_caches)
@@ -72,7 +74,7 @@ class Stack:
         return cache.append(keys_values)
 
     def _angles(self, starts: Sequence[int], count: int) -> mx.array:
-        if len(starts) == 1 and count > 1:
+        if len(starts) == 1:
             positions = mx.arange(starts[0], starts[0] + count, dtype=mx.float32)[None, :, None]
         else:
             positions = mx.array([[[float(start + t)] for t in range(count)] for start in starts])

@@ -86,10 +86,10 @@ def _argument(index: int, parameter: Parameter) -> str:
 
 
 def _input_bytes(launch: Launch, name: str) -> bytes:
-    if name in launch.inputs:
-        return np.asarray(launch.inputs[name].reshape(-1).view(mx.uint8)).tobytes()
+    if name in launch.buffers:
+        return np.asarray(launch.buffers[name].reshape(-1).view(mx.uint8)).tobytes()
     owner, _, part = name.rpartition("_")
-    shape = launch.inputs[owner].shape
+    shape = launch.buffers[owner].shape
     return {
         "shape": np.array(shape, np.int32),
         "strides": np.array([math.prod(shape[i + 1 :]) for i in range(len(shape))], np.int64),

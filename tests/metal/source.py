@@ -17,7 +17,7 @@ def generated_source(launch: Launch) -> str:
     """What MLX would hand to Metal's compiler, after `utils.h`. Exporting needs no device."""
     kernel = mx.fast.metal_kernel(
         name=launch.name,
-        input_names=list(launch.inputs),
+        input_names=list(launch.buffers),
         output_names=list(launch.outputs),
         source=launch.source,
         header=launch.header,
@@ -34,7 +34,7 @@ def generated_source(launch: Launch) -> str:
         )
 
     records = []
-    placeholders = [mx.zeros(x.shape, x.dtype) for x in launch.inputs.values()]
+    placeholders = [mx.zeros(x.shape, x.dtype) for x in launch.buffers.values()]
     mx.export_function(records.append, call, *placeholders)
     (primitive,) = (record for record in records if record.get("name") == "CustomKernel")
     return primitive["arguments"][1]

@@ -75,7 +75,7 @@ template <class T> T tanh(T x) { return T(__builtin_tanhf(x)); }
 namespace fast = precise;
 using namespace precise;
 
-template <class T> T as_type(uint bits) { return reinterpret_bits<T>(bits); }
+template <class T, class From> T as_type(From bits) { return reinterpret_bits<T>(bits); }
 
 // As in Metal, min and max pass over a NaN.
 template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
@@ -98,6 +98,37 @@ template <class T> T simd_shuffle(T x, ushort lane, int line = __builtin_LINE())
 }
 template <class T> T simd_shuffle_xor(T x, ushort mask, int line = __builtin_LINE()) {
   return simd_shuffle(x, lanes::lane() ^ mask, line);
+}
+
+// Elements are laid out as in MLX's steel/gemm/mma.h.
+template <class T, int Rows, int Columns> struct simdgroup_matrix {
+  T elements[2];
+  T* thread_elements() { return elements; }
+
+  void gather(float (&whole)[8][8], int line) const {
+    struct Pair { T first, second; } pair = {elements[0], elements[1]};
+    const uint* words = lanes::exchange(lanes::to_word(pair), nullptr, line);
+    for (uint lane = 0; lane < lanes::simd_width; ++lane) {
+      pair = lanes::from_word<Pair>(words[lane]);
+      whole[row(lane)][column(lane)] = pair.first;
+      whole[row(lane)][column(lane) + 1] = pair.second;
+    }
+  }
+  static uint row(uint lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
+  static uint column(uint lane) { return (lane >> 1 & 4) | (lane << 1 & 2); }
+};
+
+template <class T>
+void simdgroup_multiply_accumulate(
+    simdgroup_matrix<float, 8, 8>& d, simdgroup_matrix<T, 8, 8> a, simdgroup_matrix<T, 8, 8> b,
+    simdgroup_matrix<float, 8, 8> c, int line = __builtin_LINE()) {
+  float left[8][8], right[8][8];
+  a.gather(left, line);
+  b.gather(right, line);
+  for (uint e = 0; e < 2; ++e)
+    for (uint k = 0; k < 8; ++k)
+      c.elements[e] += left[c.row(lanes::lane())][k] * right[k][c.column(lanes::lane()) + e];
+  d = c;
 }
 
 enum class mem_flags { mem_none, mem_device, mem_threadgroup };

@@ -95,7 +95,15 @@ enum class mem_flags { mem_none, mem_device, mem_threadgroup };
 void threadgroup_barrier(mem_flags);
 void simdgroup_barrier(mem_flags);
 
-template <class T> T as_type(uint);
+template <class T, class From, class = char[sizeof(T) == sizeof(From) ? 1 : -1]> T as_type(From);
+
+template <class T, int Rows, int Columns> struct simdgroup_matrix {
+  using Elements = T[Rows * Columns];
+  thread Elements& thread_elements();
+};
+template <class Sum, class T>
+void simdgroup_multiply_accumulate(thread simdgroup_matrix<Sum, 8, 8>&, simdgroup_matrix<T, 8, 8>,
+                                   simdgroup_matrix<T, 8, 8>, simdgroup_matrix<Sum, 8, 8>);
 
 EACH_FLOAT(FAST_MATH)
 EACH_NUMBER(ORDER) ORDER(long) ORDER(ulong)

@@ -1,0 +1,152 @@
+"""Attention for a few tokens, of one sequence or of several with a KV buffer each.
+
+    queries  [B, Hq, T, D]
+    buffers  B arrays [1, key heads then value heads, capacity, D]
+    lengths  the positions filled in each buffer, the last T being the queries' own
+
+The context is dealt out, four positions at a time, to parts that run side by side.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.kernels.launch import (
+    MAX_THREADS,
+    SIMD_WIDTH,
+    Launch,
+    Operation,
+    Threads,
+    group_per_row,
+    launch_of,
+)
+from mlx_qnext.kernels.race import Contender, fastest
+
+_SEQUENCES = 8  # In one launch.
+_TOGETHER = 4
+_LONG_CONTEXT = 8192
+_CHECKED_POSITIONS = 300
+
+
+class ShortAttention:
+    """Runs our kernels only for the sizes at which they beat MLX's attention on this GPU."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._faster: dict[Hashable, bool] = {}
+
+    def __call__(
+        self,
+        queries: mx.array,
+        buffers: Sequence[mx.array],
+        lengths: Sequence[int],
+        usual: Contender,
+    ) -> Sequence[mx.array]:
+        """-> our parts, or the result [B, Hq, T, D] that `usual` gives from the queries."""
+        (rows, _, tokens, dim), kernels, longest = queries.shape, self._kernels, max(lengths)
+        if not kernels.runner or dim not in (32, 64, 128, 256):
+            return [usual(queries)]
+        parts = 64 if longest < _LONG_CONTEXT else 256
+
+        def ours(queries: mx.array, lengths: Sequence[int] = lengths) -> Sequence[mx.array]:
+            if rows <= _SEQUENCES:
+                return kernels.run(ATTENTION_PARTS, queries, buffers, lengths, parts)
+            runs = (slice(first, first + _SEQUENCES) for first in range(0, rows, _SEQUENCES))
+            found = (
+                kernels.run(ATTENTION_PARTS, queries[r], buffers[r], lengths[r], parts)
+                for r in runs
+            )
+            return [mx.concatenate(list(arrays)) for arrays in zip(*found, strict=True)]
+
+        def whole(queries: mx.array) -> mx.array:
+            return self.merged(ours(queries), queries.dtype).swapaxes(1, 2)
+
+        # Contexts count as alike within a factor of four.
+        kind = (rows, tokens, parts, max(longest, 256).bit_length() // 2)
+        if kind not in self._faster:
+            # The variants are checked on a part of the context, which the reference can afford.
+            self.merged(ours(queries, [min(n, _CHECKED_POSITIONS) for n in lengths]), queries.dtype)
+            sound = not kernels.fallbacks.keys() & {ATTENTION_PARTS.name, ATTENTION_MERGE.name}
+            self._faster[kind] = sound and fastest([usual, whole], queries, 4, building=True) == 1
+        return ours(queries) if self._faster[kind] else [usual(queries)]
+
+    def merged(self, attended: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
+        """What a call returned -> [B, T, Hq, D]. This half can be compiled."""
+        if len(attended) == 1:
+            return attended[0].swapaxes(1, 2)
+        sums, peaks, masses = attended
+        return self._kernels.run(ATTENTION_MERGE, sums, peaks, masses, dtype)[0]
+
+
+def _parts_reference(
+    queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+) -> list[mx.array]:
+    """-> float32 sums of values [B, Hq, T, parts, D]; highest scores and total weights, less D."""
+    _, heads, tokens, dim = queries.shape
+    rows = []
+    for query, buffer, length in zip(queries.astype(mx.float32), buffers, lengths, strict=True):
+        room = -length % (parts * _TOGETHER)
+        positions = mx.arange(length + room).reshape(-1, parts, _TOGETHER).swapaxes(0, 1).flatten(1)
+        dealt = buffer[0][:, mx.minimum(positions, length - 1)].astype(mx.float32)
+        keys, values = mx.split(mx.repeat(dealt, 2 * heads // len(dealt), axis=0)[:, None], 2)
+        scores = (query[:, :, None, None] * dim**-0.5 * keys).sum(axis=-1)
+        visible = positions <= mx.arange(length - tokens, length)[:, None, None]
+        peaks = mx.where(visible, scores, -mx.inf).max(axis=-1)
+        weights = mx.where(visible, mx.exp(scores - peaks[..., None]), 0)
+        rows.append([(weights[..., None] * values).sum(axis=-2), peaks, weights.sum(axis=-1)])
+    return [mx.stack(list(arrays)) for arrays in zip(*rows, strict=True)]
+
+
+def _parts_launch(
+    queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+) -> Launch:
+    rows, heads, tokens, dim = queries.shape
+    kv_heads = buffers[0].shape[1] // 2
+    group = heads // kv_heads
+    together = next(n for n in range(MAX_THREADS // SIMD_WIDTH, 0, -1) if group % n == 0)
+    sizes = [n for x, length in zip(buffers, lengths, strict=True) for n in (length, x.shape[2])]
+    choices = "".join(f"row == {n} ? kv{n} : " for n in range(1, rows))
+    each_part = ((rows, heads, tokens, parts), mx.float32)
+    launch = launch_of(
+        "attention_parts",
+        Threads((SIMD_WIDTH * parts, heads, rows), (SIMD_WIDTH, together, 1)),
+        {"queries": queries, **{f"kv{n}": x for n, x in enumerate(buffers)}},
+        {"sums": ((*each_part[0], dim), mx.float32), "peaks": each_part, "masses": each_part},
+        {
+            "T": queries.dtype,
+            "HQ": heads,
+            "HKV": kv_heads,
+            "DIM": dim,
+            "TOKENS": tokens,
+            "PARTS": parts,
+        },
+        SCALE=dim**-0.5,
+    )
+    header = f"#define BUFFER_OF(row) ({choices}kv0)\n{launch.header}"
+    return replace(launch, header=header, numbers=sizes)
+
+
+def _merge_reference(
+    sums: mx.array, peaks: mx.array, masses: mx.array, dtype: mx.Dtype
+) -> list[mx.array]:
+    """-> [B, T, Hq, D]."""
+    shares = mx.exp(peaks - peaks.max(axis=-1, keepdims=True))
+    shares = shares / (shares * masses).sum(axis=-1, keepdims=True)
+    return [(shares[..., None] * sums).sum(axis=-2).swapaxes(1, 2).astype(dtype)]
+
+
+def _merge_launch(sums: mx.array, peaks: mx.array, masses: mx.array, dtype: mx.Dtype) -> Launch:
+    rows, heads, tokens, parts, dim = sums.shape
+    return launch_of(
+        "attention_merge",
+        group_per_row(rows * heads * tokens, dim),
+        {"sums": sums, "peaks": peaks, "masses": masses},
+        {"attended": ((rows, tokens, heads, dim), dtype)},
+        {"T": dtype, "HQ": heads, "DIM": dim, "TOKENS": tokens, "PARTS": parts},
+    )
+
+
+ATTENTION_PARTS = Operation("attention_parts", _parts_reference, _parts_launch)
+ATTENTION_MERGE = Operation("attention_merge", _merge_reference, _merge_launch)
