@@ -147,9 +147,11 @@ def test_a_near_tie_goes_to_mlx(seconds, winner, monkeypatch):
     assert race.fastest([mx.exp] * 3, mx.zeros((1, 4)), 2, building=False) == winner
 
 
-def test_on_cuda_rows_of_one_group_avoid_mlxs_quantized_product(monkeypatch):
+def test_on_cuda_the_products_that_mlx_gets_wrong_are_unpacked(monkeypatch):
     x, *matrix, packing = kernel_cases.few_rows(Draw(mx.float32), 4, 64, 128, 4, 64)
     expected = as_numpy(x) @ as_numpy(mx.dequantize(*matrix)).T
     monkeypatch.setattr(product, "gpu_backend", lambda: "cuda")
     monkeypatch.setattr(mx, "quantized_matmul", lambda *_, **__: pytest.fail("It was called."))
     assert_close(product.usual_product(x, matrix, packing), expected)
+    back = product.usual_product(mx.array(expected), matrix, packing, transpose=False)
+    assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))

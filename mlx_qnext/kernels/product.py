@@ -36,12 +36,15 @@ class Packing(TypedDict):
     mode: str
 
 
-def usual_product(x: mx.array, matrix: Sequence[mx.array], packing: Packing) -> mx.array:
-    """MLX's own product of x with a quantized matrix's transpose."""
-    if matrix[1].shape[-1] == 1 and gpu_backend() == "cuda":
-        # Rows of one group take a kernel for Hopper chips, which in MLX 0.32.5 gives wrong values.
-        return x @ mx.dequantize(*matrix, **packing).swapaxes(-1, -2)  # type: ignore[arg-type]
-    return mx.quantized_matmul(x, *matrix, **packing)  # type: ignore[arg-type]
+def usual_product(
+    x: mx.array, matrix: Sequence[mx.array], packing: Packing, transpose: bool = True
+) -> mx.array:
+    """MLX's own product of x with a quantized matrix, by default with its transpose."""
+    # On CUDA, MLX 0.32.5 takes only some lengths untransposed, and gets rows of one group wrong.
+    if (not transpose or matrix[1].shape[-1] == 1) and gpu_backend() == "cuda":
+        dense = mx.dequantize(*matrix, **packing)  # type: ignore[arg-type]
+        return x @ (dense.swapaxes(-1, -2) if transpose else dense)
+    return mx.quantized_matmul(x, *matrix, transpose=transpose, **packing)  # type: ignore[arg-type, misc]
 
 
 class Products:

@@ -121,5 +121,4 @@ def _causal_attention(queries: mx.array, cache: KVCache, heads: range, seen: int
         visible = mx.arange(seen) <= mx.arange(seen - tokens, seen)[:, None]
         scores = mx.where(visible, scores, -mx.inf)
     weights = mx.softmax(scores, axis=-1, precise=True)
-    attended = mx.quantized_matmul(weights, *values, transpose=False, **packing)  # type: ignore[arg-type, misc]
-    return attended.reshape(queries.shape)
+    return usual_product(weights, values, packing, transpose=False).reshape(queries.shape)
