@@ -29,7 +29,7 @@ def parse_json(text: str) -> Any:
 def typed_arguments(arguments: dict[str, Any], schema: Any) -> dict[str, Any]:
     declared = schema.get("properties") if isinstance(schema, dict) else None
     return {
-        name: _convert(value, _types(declared[name], schema))
+        name: _convert(value, allowed_types(declared[name], schema))
         if isinstance(value, str) and isinstance(declared, dict) and name in declared
         else value
         for name, value in arguments.items()
@@ -50,7 +50,7 @@ def _convert(text: str, types: set[str]) -> Any:
     return text
 
 
-def _types(schema: Any, root: Any) -> set[str]:
+def allowed_types(schema: Any, root: Any) -> set[str]:
     """The types that `schema` allows; none if it does not say."""
     types: set[str] = set()
     pending, followed = [schema], set()
@@ -64,11 +64,16 @@ def _types(schema: Any, root: Any) -> set[str]:
             pending += _listed(node.get(key))
         if isinstance(reference := node.get("$ref"), str) and reference not in followed:
             followed.add(reference)
-            target = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            pending.append(target)
+            pending.append(referred(reference, root))
     return types
+
+
+def referred(reference: object, root: Any) -> Any:
+    """The part of `root` that a `$ref` points to, or None."""
+    target = root if isinstance(reference, str) else None
+    for key in str(reference).split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _listed(value: Any) -> list[Any]:

@@ -28,17 +28,17 @@ class Decoder:
         self._started = False
 
     def feed(self, token: int) -> str:
-        piece = self._backend.id_to_token(token) if 0 <= token < self._size else None
-        if piece is None:
-            return ""
-        data = self._bytes(piece)
-        self._started = True
+        data = self.token_bytes(token, first=not self._started)
+        self._started |= 0 <= token < self._size
         return self._utf8.decode(data)
 
     def finish(self) -> str:
         return self._utf8.decode(b"", final=True)
 
-    def _bytes(self, piece: str) -> bytes:
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        piece = self._backend.id_to_token(token) if 0 <= token < self._size else None
+        if piece is None:
+            return b""
         if self._byte_level:
             try:
                 return bytes([_BYTE_OF[character] for character in piece])
@@ -47,4 +47,4 @@ class Decoder:
         if self._byte_fallback and (match := _PARTIAL_CHARACTER.fullmatch(piece)):
             return bytes.fromhex(match[1])
         # Only the very first piece loses its leading space, so later ones get a predecessor.
-        return (self._join(["a", piece])[1:] if self._started else self._join([piece])).encode()
+        return (self._join([piece]) if first else self._join(["a", piece])[1:]).encode()

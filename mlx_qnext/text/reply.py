@@ -69,6 +69,11 @@ class ReplyParser:
         return self._stops.stopped
 
     @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._stops.found
+
+    @property
     def thinking(self) -> bool:
         """False within a tool call, so that a thinking budget never cuts into one."""
         return self._thinking and self._reader is None

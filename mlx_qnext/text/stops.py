@@ -7,7 +7,11 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def feed(self, text: str) -> str:
         """The text that can no longer turn out to be part of a stop string."""
@@ -17,8 +21,9 @@ class StopFilter:
         # The string that is complete first wins, so the way the text arrives does not matter.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.found = text[start:end]
+            return text[:start]
         for at in range(len(text)):
             if any(len(text) - at < len(s) and s.startswith(text[at:]) for s in self._stops):
                 text, self._held = text[:at], text[at:]

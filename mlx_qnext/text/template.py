@@ -59,8 +59,12 @@ class ChatTemplate:
         thinking: bool | None = None,
         reasoning_effort: str | None = None,
         preserve_thinking: bool | None = None,
+        continue_final_message: bool = False,
     ) -> ChatPrompt:
-        """The prompt as tokens, of which only the template's own are control tokens."""
+        """The prompt as tokens, of which only the template's own are control tokens.
+
+        With `continue_final_message` it ends inside the text of the assistant's last message.
+        """
         options = _options(thinking, reasoning_effort, preserve_thinking)
         escaper = Escaper(self._tokenizer.control_tokens.values())
         try:
@@ -68,8 +72,30 @@ class ChatTemplate:
             definitions = escaper.data(normalize_tools(tools))
         except RecursionError:
             raise QNextError("The messages or tools are nested too deeply. Flatten them.") from None
-        text = self._prompt(chat, definitions, options)
+        prompt = self._unfinished_prompt if continue_final_message else self._prompt
+        text = prompt(chat, definitions, options)
         return ChatPrompt(self._tokenizer.encode_marked(text, escaper.mark), _opens_thought(text))
+
+    def _unfinished_prompt(
+        self, messages: list[Json], tools: list[Json] | None, options: Json
+    ) -> str:
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise QNextError(
+                "Only an assistant's message without tool calls can be continued. "
+                "End the messages with one, or leave out continue_final_message."
+            )
+        # The mark shows where to cut, and keeps the template from trimming the text's end.
+        end = new_mark()
+        marked = [*earlier, {**last, "content": last["content"] + end}]
+        whole = self._prompt(marked, tools, {**options, "enable_thinking": False})
+        text, found, _ = whole.partition(end)
+        if not found:
+            raise QNextError(
+                "The model's chat template leaves out the assistant's last message, so it cannot "
+                "be continued. End the messages with the user's."
+            )
+        return text
 
     def _prompt(self, messages: list[Json], tools: list[Json] | None, options: Json) -> str:
         template = self._template(with_tools=bool(tools))

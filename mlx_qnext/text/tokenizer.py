@@ -38,6 +38,7 @@ class Tokenizer:
         self._plain = tokenizers.Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
         self._plain.pre_tokenizer = backend.pre_tokenizer
+        self._speller = self.decoder()
 
     @classmethod
     def from_folder(cls, folder: Path) -> Self:
@@ -92,6 +93,10 @@ class Tokenizer:
 
     def decoder(self) -> Decoder:
         return Decoder(self._backend, self.size)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        return self._speller.token_bytes(token)
 
     def token_id(self, text: str) -> int | None:
         return self._backend.token_to_id(_checked(text))

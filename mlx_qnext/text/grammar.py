@@ -1,0 +1,214 @@
+"""Writes llguidance's grammar for an answer in JSON, and for tool calls in either syntax."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from mlx_qnext.errors import QNextError
+from mlx_qnext.text.arguments import allowed_types, referred
+from mlx_qnext.text.messages import Json
+from mlx_qnext.text.tool_calls import (
+    CALL,
+    END_CALL,
+    END_FUNCTION,
+    END_PARAMETER,
+    FUNCTION,
+    PARAMETER,
+)
+
+_SPACE = r"[ \n\t]{1,40}"
+_END_VALUE = f"\n{END_PARAMETER}\n"
+_ROOT = "#/$defs/root"
+# XML escapes nothing, so a value must not hold the tags by which the parser finds its end.
+_TEXT = r"TEXT: /(?s:.*)/ & ~/(?s:.*)(<\/parameter>|<parameter=|<function=|<\/tool_call>)(?s:.*)/"
+
+
+def json_answer(schema: Json) -> str:
+    """The expression for `schema`, all of which has to be enforceable."""
+    foreign: list[str] = []
+    _with_local_references(schema, "#", foreign)
+    if foreign:
+        raise QNextError(
+            f"The schema in response_format refers to {foreign[0]!r}, and nothing is fetched. "
+            'Copy that schema under "$defs", and refer to it as "#/$defs/NAME".'
+        )
+    if problem := _problem(_json(schema)):
+        raise QNextError(
+            f"The schema in response_format is invalid or unsupported ({problem}). "
+            "Correct or remove that part."
+        )
+    return _json(schema)
+
+
+def reply(answers: list[str], functions: list[Json], *, xml: bool, several: bool) -> str:
+    """A grammar for one of `answers`, or calls to `functions`."""
+    rules = _Rules()
+    choices = list(answers)
+    if functions:
+        # Of two tools with one name the parser knows the last.
+        schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+        write = rules.xml_call if xml else rules.json_call
+        bodies = [
+            write(name, _with_local_references(schema, "#", [])) for name, schema in schemas.items()
+        ]
+        body = rules.add(" | ".join(bodies))
+        call = rules.add(f'{_literal(CALL)} "\\n" {body} {_literal(END_CALL)}')
+        choices.append(f'{call} ("\\n" {call})*' if several else call)
+    return rules.grammar(rf"/[ \n]{{1,4}}/? {rules.add(' | '.join(choices))}")
+
+
+class _Rules:
+    def __init__(self) -> None:
+        self._lines = [_TEXT]
+
+    def add(self, expression: str, kind: str = "rule") -> str:
+        """The name of a new rule or, if `kind` is in capitals, of a terminal."""
+        name = f"{kind}_{len(self._lines)}"
+        self._lines.append(f"{name}: {expression}")
+        return name
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def json_call(self, name: str, schema: Json) -> str:
+        head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
+        outline = {
+            "type": "object",
+            "properties": {key: _outline(item, schema) for key, item in _fields(schema).items()},
+            "required": _required(schema),
+        }
+        arguments = _tightest([{**schema, "type": "object"}, outline, {"type": "object"}])
+        return f'{_literal(head)} {self.add(arguments)} "}}\\n"'
+
+    def xml_call(self, name: str, schema: Json) -> str:
+        if not _fits_a_tag(name):
+            raise QNextError(
+                f"The model cannot write the tool name {name!r}. "
+                "Rename the tool, without angle brackets, line breaks or outer spaces."
+            )
+        parts = [_literal(f"{FUNCTION}{name}>\n")]
+        required = _required(schema)
+        for key, item in _fields(schema).items():
+            if _fits_a_tag(key) and item is not False:
+                value = self.add(" | ".join(self._values(item, schema)))
+                tag = _literal(f"{PARAMETER}{key}>\n")
+                parts.append(f"({tag} {value})" + ("" if key in required else "?"))
+        # Only a schema that lists no parameters, yet expects some, leaves their names open.
+        expects = ("additionalProperties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf")
+        bare = schema.get("type") == "object" and "properties" not in schema
+        if not _fields(schema) and (
+            any(schema.get(key, False) is not False for key in expects)
+            or (bare and "additionalProperties" not in schema)
+        ):
+            parts.append(rf"(/{PARAMETER}[\w.-]{{1,64}}>\n/ {self._text({})})*")
+        return " ".join([*parts, _literal(f"{END_FUNCTION}\n")])
+
+    def _values(self, schema: Any, root: Json, depth: int = 0) -> list[str]:
+        """The ways to write a parameter and its closing tag: a string is bare, the rest JSON."""
+        types = allowed_types(schema, root)
+        if not isinstance(schema, dict) or not types or depth > 4:
+            return [self._text({})]
+        if "string" not in types:
+            whole = schema
+            if '"$ref"' in json.dumps(schema):
+                whole = _with_local_references(schema, _ROOT, [])
+                whole["$defs"] = {"root": _with_local_references(root, _ROOT, [])}
+            value = self.add(_tightest([whole, _outline(schema, root), {}]))
+            return [f"{value} {_literal(_END_VALUE)}"]
+        if isinstance(
+            listed := [schema["const"]] if "const" in schema else schema.get("enum"), list
+        ):
+            texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in listed]
+            return [_literal(text + _END_VALUE) for text in texts] or [self._text({})]
+        if "type" in schema:
+            others = sorted(types - {"string"})
+            rest = self._values({"type": others}, root) if others else []
+            return [self._text(schema), *rest]
+        branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+        if not isinstance(branches, list):
+            branches = [referred(schema.get("$ref"), root)]
+        return [value for branch in branches for value in self._values(branch, root, depth + 1)]
+
+    def _text(self, schema: Json) -> str:
+        limits = ["TEXT"]
+        if "minLength" in schema or "maxLength" in schema:
+            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+            if isinstance(least, int) and (isinstance(most, int) or most == ""):
+                limits.append(f"/(?s:.{{{least},{most}}})/")
+        if isinstance(pattern := schema.get("pattern"), str) and "|" not in _top_level(pattern):
+            before = "" if pattern.startswith("^") else "(?s:.*)"
+            after = "" if pattern.endswith("$") else "(?s:.*)"
+            core = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+            limits.append(f"/{before}({core}){after}/")
+        text = " & ".join(limits)
+        if len(limits) > 1 and _problem(f"LIMITED\nLIMITED: {text}"):
+            text = "TEXT"
+        # One terminal with its closing tag, because the lexer never goes back.
+        return self.add(f"({text}) {_literal(_END_VALUE)}", "VALUE")
+
+
+def _top_level(pattern: str) -> str:
+    """`pattern` without its groups. An anchor covers only one of the alternatives left there."""
+    depth, kept = 0, []
+    for character in pattern:
+        depth += (character == "(") - (character == ")")
+        kept.append(character if depth <= 0 else "")
+    return "".join(kept)
+
+
+def _fields(schema: Json) -> Json:
+    declared = schema.get("properties")
+    fields = dict(declared) if isinstance(declared, dict) else {}
+    return fields | {name: {} for name in _required(schema) if name not in fields}
+
+
+def _required(schema: Json) -> list[str]:
+    names = schema.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def _outline(schema: Any, root: Json) -> Json:
+    types = sorted(allowed_types(schema, root))
+    return {"type": types} if types else {}
+
+
+def _fits_a_tag(name: str) -> bool:
+    return bool(name) and name == name.strip() and not set(name) & set("<>\n")
+
+
+def _tightest(schemas: Iterable[Json]) -> str:
+    """The first that compiles, less the keywords that llguidance does not know."""
+    expressions = [_json(schema, lenient=True) for schema in schemas]
+    return next((e for e in expressions[:-1] if not _problem(e)), expressions[-1])
+
+
+def _json(schema: Json, lenient: bool = False) -> str:
+    # These replace the schema's own options, which could turn checks off.
+    options = {"whitespace_pattern": _SPACE, "lenient": lenient, "coerce_one_of": lenient}
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def _problem(expression: str) -> str:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {expression}\n{_TEXT}")
+    return messages[0].splitlines()[0] if failed else ""
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def _with_local_references(value: Any, root: str, foreign: list[str]) -> Any:
+    """A copy whose references start at `root`. Those to other documents move to `foreign`."""
+    if isinstance(value, list):
+        return [_with_local_references(item, root, foreign) for item in value]
+    if not isinstance(value, dict):
+        return value
+    copy = {key: _with_local_references(item, root, foreign) for key, item in value.items()}
+    if isinstance(reference := copy.get("$ref"), str):
+        if reference.startswith("#"):
+            copy["$ref"] = root + reference[1:]
+        else:
+            foreign.append(copy.pop("$ref"))
+    return copy
