@@ -9,8 +9,9 @@ const uint lane = thread_index_in_simdgroup;
 const uint part = threadgroup_position_in_grid.x;
 const uint head = thread_position_in_grid.y;
 const uint batch = threadgroup_position_in_grid.z;
-const uint length = numbers[2 * batch];
-const size_t capacity = numbers[2 * batch + 1];
+const uint parts = numbers[0];
+const uint length = numbers[2 * batch + 1];
+const size_t capacity = numbers[2 * batch + 2];
 const auto keys = reinterpret_cast<const device qn_pack<T, PER_LANE>*>(BUFFER_OF(batch)) +
                   head / (HQ / HKV) * capacity * 32 + lane;
 const auto values = keys + HKV * capacity * 32;
@@ -29,7 +30,7 @@ for (uint t = 0; t < TOKENS; ++t) {
   }
 }
 
-for (uint start = part * TOGETHER; start < length; start += PARTS * TOGETHER) {
+for (uint start = part * TOGETHER; start < length; start += parts * TOGETHER) {
   qn_pack<T, PER_LANE> key[TOGETHER];
   qn_pack<T, PER_LANE> value[TOGETHER];
 #pragma unroll
@@ -71,7 +72,7 @@ for (uint start = part * TOGETHER; start < length; start += PARTS * TOGETHER) {
 
 #pragma unroll
 for (uint t = 0; t < TOKENS; ++t) {
-  const size_t at = (row + t) * PARTS + part;
+  const size_t at = (row + t) * parts + part;
   qn_pack<float, PER_LANE> result;
 #pragma unroll
   for (uint i = 0; i < PER_LANE; ++i) {

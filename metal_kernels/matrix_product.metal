@@ -87,8 +87,10 @@ for (uint turn = 0; turn * SPLIT + simdgroup_index_in_threadgroup < RUNS + SPLIT
         simdgroup_multiply_accumulate(input_sums, ones, values, input_sums);
 #pragma unroll
         for (uint t = 0; t < TILES; ++t) {
-          // In the low bits of BASE, whose last place is 1, two levels become floats at once.
-          const uint pair = (words[t][g].values[w] >> 4 * i & 0xf000fu) | bases;
+          // At the bit of BASE that is worth 1, two levels become floats at once.
+          const uint word = words[t][g].values[w];
+          const uint moved = 4 * i < PLACE ? word << (PLACE - 4 * i) : word >> (4 * i - PLACE);
+          const uint pair = (moved & 0xf000fu << PLACE) | bases;
           simdgroup_matrix<T, 8, 8> raised =
               qn_matrix<T>(qn_half_of<T>(pair, 0), qn_half_of<T>(pair, 1));
           simdgroup_multiply_accumulate(dots[t], raised, values, dots[t]);

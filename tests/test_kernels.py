@@ -155,3 +155,25 @@ def test_on_cuda_the_products_that_mlx_gets_wrong_are_unpacked(monkeypatch):
     assert_close(product.usual_product(x, matrix, packing), expected)
     back = product.usual_product(mx.array(expected), matrix, packing, transpose=False)
     assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))
+
+
+def test_an_outlier_does_not_swamp_the_matrix_product():
+    x, *matrix, packing = kernel_cases.few_rows(Draw(mx.float16), 2, 2048, 32, 4, 128)
+    values = (mx.abs(x).at[..., 5].add(300), *matrix, packing)
+    launch = product.MATRIX_PRODUCT.launch(*values)
+    assert not first_disagreement(launch, RUNNER(launch), product.MATRIX_PRODUCT.reference(*values))
+
+
+def test_attention_that_is_wrong_only_in_a_long_context_is_never_used(monkeypatch):
+    def forgetful(launch):
+        wrong = replace(launch, source=launch.source.replace("mass[t] *= fade;", ""))
+        return RUNNER(wrong if launch.template["TOKENS"] == 2 else launch)
+
+    monkeypatch.setattr(short_attention, "fastest", lambda *_, **__: 1)
+    attend = short_attention.ShortAttention(Kernels(forgetful))
+    one, two = (
+        kernel_cases.attention_parts(Draw(mx.float32), (3,), n, (2, 1, 32), 0)[:3] for n in (1, 2)
+    )
+    assert len(attend(*one, None)) == 3
+    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
+        assert attend(*two, lambda _: "MLX's") == attend(*one, lambda _: "MLX's") == ["MLX's"]

@@ -85,7 +85,7 @@ def _check_model(folder: Path) -> bool:
     _line(
         "state", f"{needs.recurrent_state / 1e6:.1f} MB, and {needs.kv_per_token:,} bytes a token"
     )
-    _line("scratch", f"up to about {size_text(needs.scratch(most, plan.chunk))}")
+    _line("scratch", f"up to about {size_text(needs.scratch(most, plan.chunk))}, at full context")
     if not context:
         _line("fits", "no: convert it with fewer bits, or choose a smaller model")
         return False

@@ -132,7 +132,8 @@ def _matrix_launch(
 ) -> Launch:
     # A matrix with longer rows has fewer of them, which are shared out more finely.
     tiles, split = (_MOST_TILES, 4) if x.shape[-1] < _LONG_ROW else (2, 8)
-    base, bits = (128, 0x4300) if x.dtype == mx.bfloat16 else (1024, 0x6400)
+    # The base cancels out of the sums, and float16 would show the rounding of a larger one.
+    base, bits, place = (128, 0x4300, 0) if x.dtype == mx.bfloat16 else (16, 0x4C00, 6)
     return _launch(
         "matrix_product",
         group_per_row(len(packed) // (8 * tiles), split * SIMD_WIDTH),
@@ -140,6 +141,7 @@ def _matrix_launch(
         GROUP=packing["group_size"],
         BASE=base,
         BASE_BITS=bits,
+        PLACE=place,
         TILES=tiles,
         SPLIT=split,
         TAKE=_TAKE,

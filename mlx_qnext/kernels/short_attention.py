@@ -27,7 +27,6 @@ from mlx_qnext.kernels.race import Contender, fastest
 _SEQUENCES = 8  # In one launch.
 _TOGETHER = 4
 _LONG_CONTEXT = 8192
-_CHECKED_POSITIONS = 300
 
 
 class ShortAttention:
@@ -45,32 +44,24 @@ class ShortAttention:
         usual: Contender,
     ) -> Sequence[mx.array]:
         """-> our parts, or the result [B, Hq, T, D] that `usual` gives from the queries."""
-        (rows, _, tokens, dim), kernels, longest = queries.shape, self._kernels, max(lengths)
-        if not kernels.runner or dim not in (32, 64, 128, 256):
+        (rows, _, tokens, dim), longest = queries.shape, max(lengths)
+        if not self._kernels.runner or dim not in (32, 64, 128, 256):
             return [usual(queries)]
         parts = 64 if longest < _LONG_CONTEXT else 256
 
-        def ours(queries: mx.array, lengths: Sequence[int] = lengths) -> Sequence[mx.array]:
-            if rows <= _SEQUENCES:
-                return kernels.run(ATTENTION_PARTS, queries, buffers, lengths, parts)
-            runs = (slice(first, first + _SEQUENCES) for first in range(0, rows, _SEQUENCES))
-            found = (
-                kernels.run(ATTENTION_PARTS, queries[r], buffers[r], lengths[r], parts)
-                for r in runs
-            )
-            return [mx.concatenate(list(arrays)) for arrays in zip(*found, strict=True)]
-
         def whole(queries: mx.array) -> mx.array:
-            return self.merged(ours(queries), queries.dtype).swapaxes(1, 2)
+            found = self._parts(queries, buffers, lengths, parts)
+            return self.merged(found, queries.dtype).swapaxes(1, 2)
 
         # Contexts count as alike within a factor of four.
         kind = (rows, tokens, parts, max(longest, 256).bit_length() // 2)
-        if kind not in self._faster:
-            # The variants are checked on a part of the context, which the reference can afford.
-            self.merged(ours(queries, [min(n, _CHECKED_POSITIONS) for n in lengths]), queries.dtype)
-            sound = not kernels.fallbacks.keys() & {ATTENTION_PARTS.name, ATTENTION_MERGE.name}
-            self._faster[kind] = sound and fastest([usual, whole], queries, 4, building=True) == 1
-        return ours(queries) if self._faster[kind] else [usual(queries)]
+        if kind not in self._faster and self._sound:
+            self._check(queries.shape, queries.dtype, buffers[0].shape[1], parts)
+        if kind not in self._faster and self._sound:
+            self._faster[kind] = fastest([usual, whole], queries, 4, building=True) == 1
+        if self._sound and self._faster[kind]:
+            return self._parts(queries, buffers, lengths, parts)
+        return [usual(queries)]
 
     def merged(self, attended: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         """What a call returned -> [B, T, Hq, D]. This half can be compiled."""
@@ -78,6 +69,32 @@ class ShortAttention:
             return attended[0].swapaxes(1, 2)
         sums, peaks, masses = attended
         return self._kernels.run(ATTENTION_MERGE, sums, peaks, masses, dtype)[0]
+
+    @property
+    def _sound(self) -> bool:
+        """If not, MLX's attention runs: the references cannot afford a long context."""
+        return not self._kernels.fallbacks.keys() & {ATTENTION_PARTS.name, ATTENTION_MERGE.name}
+
+    def _parts(
+        self, queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+    ) -> Sequence[mx.array]:
+        if len(buffers) <= _SEQUENCES:
+            return self._kernels.run(ATTENTION_PARTS, queries, buffers, lengths, parts)
+        runs = (slice(first, first + _SEQUENCES) for first in range(0, len(buffers), _SEQUENCES))
+        found = (self._parts(queries[r], buffers[r], lengths[r], parts) for r in runs)
+        return [mx.concatenate(list(arrays)) for arrays in zip(*found, strict=True)]
+
+    def _check(self, shape: tuple[int, ...], dtype: mx.Dtype, kv_heads: int, parts: int) -> None:
+        """On made-up values: in two parts, which take several turns, and then in all of them."""
+        rows, key = shape[0], mx.random.key(0)
+        queries = mx.random.normal(shape, key=key).astype(dtype)
+        size = (1, kv_heads, (parts + rows) * _TOGETHER, shape[-1])
+        buffer = mx.random.normal(size, key=key).astype(dtype)
+        buffers = [buffer * (-1) ** row for row in range(rows)]
+        self._parts(queries, buffers, [25 + row for row in range(rows)], 2)
+        if self._sound:
+            lengths = [size[2] - row for row in range(rows)]
+            self.merged(self._parts(queries, buffers, lengths, parts), dtype)
 
 
 def _parts_reference(
@@ -120,12 +137,11 @@ def _parts_launch(
             "HKV": kv_heads,
             "DIM": dim,
             "TOKENS": tokens,
-            "PARTS": parts,
         },
         SCALE=dim**-0.5,
     )
     header = f"#define BUFFER_OF(row) ({choices}kv0)\n{launch.header}"
-    return replace(launch, header=header, numbers=sizes)
+    return replace(launch, header=header, numbers=[parts, *sizes])
 
 
 def _merge_reference(

@@ -24,6 +24,7 @@ class Traced:
     def __call__(self, *arrays: mx.array) -> mx.array:
         if (shape := arrays[0].shape) in self._seen:
             return self._compiled(*arrays)
+        result = self._function(*arrays)
         if shape[1] <= MAX_BLOCK:
             self._seen.add(shape)
-        return self._function(*arrays)
+        return result
