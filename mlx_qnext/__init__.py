@@ -4,7 +4,7 @@ from mlx_qnext.conversion.convert import convert
 from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.loading import load
 from mlx_qnext.engine.prefill import PrefillCaps
-from mlx_qnext.engine.results import ForwardResult, Reply, Usage
+from mlx_qnext.engine.results import ForwardResult, Logprob, Reply, Usage
 from mlx_qnext.engine.sessions import Session, SessionWarning
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
@@ -16,6 +16,7 @@ __all__ = [
     "DirectEngine",
     "ForwardResult",
     "KernelFallbackWarning",
+    "Logprob",
     "PrefillCaps",
     "QNextError",
     "Reply",

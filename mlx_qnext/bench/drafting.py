@@ -50,8 +50,8 @@ def drafting(model: HybridModel, head: MtpHead, memory: MemoryPlan, workload: Wo
     def speed(speculator: Speculator | None) -> float:
         model.mtp = head if speculator else None
         snapshots = head_snapshots if speculator else plain_snapshots
-        run = Run(model, memory, snapshots, prompt, speculator=speculator)
-        tokens = run.tokens(Options(max_tokens=2 * workload.generated, temperature=0))
+        options = Options(max_tokens=2 * workload.generated, temperature=0)
+        tokens = Run(model, memory, snapshots, prompt, options, speculator=speculator).tokens()
         times = [time.perf_counter() for _ in tokens]
         return (len(times) - 2) / (times[-2] - times[0])
 

@@ -54,8 +54,8 @@ class Ours:
     def tokens(
         self, prompt: Sequence[int], count: int, sampling: Mapping[str, Any]
     ) -> Iterator[int]:
-        run = Run(self.model, self.memory, Snapshots(), prompt)
-        return run.tokens(Options(max_tokens=count, **sampling))
+        options = Options(max_tokens=count, **sampling)
+        return Run(self.model, self.memory, Snapshots(), prompt, options).tokens()
 
     def launches(self) -> Counter[str]:
         return decode_launches(self.model)

@@ -1,4 +1,4 @@
-"""DirectEngine: one sequence at a time, with no scheduler."""
+"""DirectEngine: what callers use, and the owner of the state."""
 
 import math
 import os
@@ -6,24 +6,30 @@ import secrets
 import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.defaults import Defaults
 from mlx_qnext.engine import sessions
+from mlx_qnext.engine.logprobs import piece_logprobs
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import Options, checked_number, make_options
 from mlx_qnext.engine.prefill import PrefillCaps, caps_for, plan_prefill, prefill, run_plan
-from mlx_qnext.engine.replies import reply_pieces
+from mlx_qnext.engine.pulling import pull
+from mlx_qnext.engine.replies import Replier
+from mlx_qnext.engine.requests import Progress, Request
 from mlx_qnext.engine.results import ForwardResult, Reply
-from mlx_qnext.engine.runs import Progress, Run
+from mlx_qnext.engine.runs import Run
 from mlx_qnext.engine.sampling import not_a_number
+from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sessions import Session, SessionWarning
 from mlx_qnext.engine.snapshots import Snapshots, pack
 from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.model.interface import LanguageModel, State
+from mlx_qnext.text.guide import Guides
 from mlx_qnext.text.messages import plain_copy
 from mlx_qnext.text.reply import ReplyParser
 from mlx_qnext.text.template import ChatTemplate
@@ -31,13 +37,33 @@ from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.text.turns import turn_points
 
 Messages = Sequence[Mapping[str, Any]]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-_TEMPLATE_OPTIONS = ("tools", "thinking", "reasoning_effort", "preserve_thinking")
-_SCORE_ROWS = 256  # A row of logits is 1 MB.
+_TEMPLATE_OPTIONS = (
+    "tools",
+    "thinking",
+    "reasoning_effort",
+    "preserve_thinking",
+    "continue_final_message",
+)
+
+
+def _in_turn(
+    method: Callable[Concatenate["DirectEngine", Arguments], Result],
+) -> Callable[Concatenate["DirectEngine", Arguments], Result]:
+    """For a method that uses the state, so that it runs between the steps of other threads."""
+
+    @wraps(method)
+    def waiting(self: "DirectEngine", /, *args: Arguments.args, **kw: Arguments.kwargs) -> Result:
+        with self.scheduler.turn():
+            return method(self, *args, **kw)
+
+    return waiting
 
 
 class DirectEngine:
-    """Owns a model's state. `mlx_qnext.load` makes one; use it from that thread."""
+    """Owns a model's state. `mlx_qnext.load` makes one, which any thread may use."""
 
     def __init__(
         self,
@@ -56,9 +82,11 @@ class DirectEngine:
         self._blank_session = blank_session or Session([])
         self.memory = memory
         self.speculator = speculator
+        self.scheduler = Scheduler()
         self._template = template
         self._sampling = defaults.sampling
         self._stop_tokens = defaults.stop_tokens | tokenizer.stop_tokens
+        self._guides = Guides(tokenizer, template, self._stop_tokens, model.vocab_size)
         self._identity = identity
         self._snapshots = Snapshots()
         self._sequences: dict[Hashable, State] = {}
@@ -77,40 +105,37 @@ class DirectEngine:
         return Reply.join(self.stream(messages, **options))
 
     def stream(
-        self,
-        messages: Messages,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        thinking: bool | None = None,
-        reasoning_effort: str | None = None,
-        preserve_thinking: bool | None = None,
-        progress: Progress | None = None,
-        **options: Any,
+        self, messages: Messages, *, progress: Progress | None = None, **options: Any
     ) -> Generator[Reply, None, None]:
         """The reply in pieces, as it is produced. Bad input raises here, before the first piece."""
-        chosen = make_options(self._sampling, options, self.model.vocab_size)
-        prompt = self._template.encode(
-            messages,
-            tools=tools,
-            thinking=thinking,
-            reasoning_effort=reasoning_effort,
-            preserve_thinking=preserve_thinking,
-        )
-        parser = ReplyParser(
-            self.tokenizer, stop=chosen.stop, chat=True, thinking=prompt.thinking, tools=tools
-        )
-        tokens = self._checked(prompt.tokens, room=1)
-        turns = turn_points(tokens, self.tokenizer, self._stop_tokens)
-        return self._reply(tokens, turns, chosen, parser, progress)
+        return self._pull(self.chat_request(messages, **options), progress)
 
     def generate(
         self, prompt: str | Iterable[int], *, progress: Progress | None = None, **options: Any
     ) -> Reply:
         """Continue raw text or token IDs, with no template."""
-        chosen = make_options(self._sampling, options, self.model.vocab_size)
-        parser = ReplyParser(self.tokenizer, stop=chosen.stop, chat=False)
-        return Reply.join(self._reply(self._checked(prompt, room=1), (), chosen, parser, progress))
+        return Reply.join(self._pull(self.text_request(prompt, **options), progress))
 
+    def count_tokens(self, messages: Messages, **options: Any) -> int:
+        """The length of a conversation's prompt, with these options of `stream`."""
+        template, _ = self._split(options)
+        return len(self._template.encode(messages, **template).tokens)
+
+    def chat_request(self, messages: Messages, /, **options: Any) -> Request:
+        """What `stream` would run, checked and not yet submitted. It does no MLX work."""
+        template, chosen = self._split(options)
+        prompt = self._template.encode(messages, **template)
+        tokens = self._checked(prompt.tokens, room=1)
+        return self._request(tokens, chosen, True, prompt.thinking, template.get("tools"))
+
+    def text_request(
+        self, prompt: str | Iterable[int], /, prompt_logprobs: bool = False, **options: Any
+    ) -> Request:
+        """The same for `generate`."""
+        chosen = make_options(self._sampling, options, self.model.vocab_size)
+        return self._request(self._checked(prompt, room=1), chosen, scores=bool(prompt_logprobs))
+
+    @_in_turn
     def forward(self, tokens: Iterable[int], sequence_id: Hashable = None) -> ForwardResult:
         """Run `tokens` after those of the sequence, or with no ID as a prompt of their own."""
         state = self._sequences.get(sequence_id) if _is_id(sequence_id) else None
@@ -142,22 +167,18 @@ class DirectEngine:
         if _is_id(sequence_id):
             self._sequences.pop(sequence_id, None)
 
+    @_in_turn
     def score(self, tokens: str | Iterable[int]) -> list[float]:
         """The log-probability of each token after the first."""
         ids = self._checked(tokens)
         scores: list[float] = []
         plan = plan_prefill(self._make_room(len(ids), chunked=True), len(ids) - 1)
         for piece, features, _ in run_plan(self.model, ids, plan, self.model.new_state(len(ids))):
-            targets = mx.array(ids[piece.start + 1 : piece.stop + 1])[:, None]
-            for start in range(0, len(piece), _SCORE_ROWS):
-                rows = slice(start, start + _SCORE_ROWS)
-                logits = self.model.logits(features[rows]).astype(mx.float32)
-                chosen = mx.take_along_axis(logits, targets[rows], axis=-1)[:, 0]
-                scores += (chosen - mx.logsumexp(logits, axis=-1)).tolist()  # type: ignore[arg-type]
-        if math.isnan(sum(scores)):
-            raise not_a_number()
+            found = piece_logprobs(self.model, features, ids, piece, top=0)
+            scores += [entry.logprob for entry in found]
         return scores
 
+    @_in_turn
     def clear_snapshots(self) -> None:
         """Forget every prompt, so that the next one is read from its start."""
         self._snapshots.clear()
@@ -167,14 +188,13 @@ class DirectEngine:
         """A conversation, with what `load` needs to make this engine again."""
         return replace(self._blank_session, messages=[*map(dict, messages)], options=dict(options))
 
+    @_in_turn
     def save_session(
         self, path: str | os.PathLike[str], messages: Messages, **options: Any
     ) -> None:
         """Save a conversation with the options of `stream`, and the state that the engine has."""
         file, state_file = sessions.session_files(path)
-        template = {name: options.get(name) for name in _TEMPLATE_OPTIONS}
-        rest = {name: value for name, value in options.items() if name not in template}
-        make_options(self._sampling, rest, self.model.vocab_size)
+        template, _ = self._split(options | {"continue_final_message": None})
         turns = plain_copy(messages, "messages")
         if not isinstance(turns, list):
             raise QNextError("messages is not a list. Pass the conversation's messages.")
@@ -188,6 +208,7 @@ class DirectEngine:
         sessions.write_session(file, session)
         sessions.write_state(state_file, session, self._identity(), self.model, along)
 
+    @_in_turn
     def load_session(self, path: str | os.PathLike[str]) -> Session:
         """Open a saved conversation. If its state cannot be used, a SessionWarning says why."""
         session, notice = sessions.read_session(path)
@@ -234,20 +255,42 @@ class DirectEngine:
             )
         return ids
 
-    def _reply(
+    def _split(self, options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
+        """The template's options, and the reply's."""
+        template = {n: options[n] for n in _TEMPLATE_OPTIONS if options.get(n) is not None}
+        rest = {name: value for name, value in options.items() if name not in _TEMPLATE_OPTIONS}
+        return template, make_options(self._sampling, rest, self.model.vocab_size)
+
+    def _request(
         self,
         prompt: list[int],
-        turns: Sequence[int],
         options: Options,
-        parser: ReplyParser,
-        progress: Progress | None,
-    ) -> Generator[Reply, None, None]:
+        chat: bool = False,
+        thinking: bool = False,
+        tools: object = None,
+        scores: bool = False,
+    ) -> Request:
+        guide = self._guides.make(
+            response_format=options.response_format,
+            tools=tools,
+            tool_choice=options.tool_choice,
+            parallel_tool_calls=options.parallel_tool_calls,
+            chat=chat,
+            thinking=thinking,
+        )
+        callable_tools = None if options.tool_choice == "none" else tools
+        parser = ReplyParser(
+            self.tokenizer, stop=options.stop, chat=chat, thinking=thinking, tools=callable_tools
+        )
+        turns = turn_points(prompt, self.tokenizer, self._stop_tokens) if chat else ()
+        shared = self.model, self.memory, self._snapshots
+        run = Run(*shared, prompt, options, turns, self.speculator, guide, scores)
+        return Request(run, Replier(run, options, parser, guide, self.tokenizer, self._stop_tokens))
+
+    def _pull(self, request: Request, progress: Progress | None) -> Generator[Reply, None, None]:
         if progress is not None and not callable(progress):
             raise QNextError(f"progress must be a function of (done, total), not {progress!r}.")
-        run = Run(
-            self.model, self.memory, self._snapshots, prompt, turns, progress, self.speculator
-        )
-        return reply_pieces(run, options, parser, self.tokenizer, self._stop_tokens)
+        return pull(self.scheduler, request, progress)
 
 
 def _is_id(sequence_id: object) -> bool:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.engine.snapshots import MOST_SPARES, SPARE_SHARE
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.kernels.gated_delta import MAX_BLOCK
-from mlx_qnext.model.kv_cache import grown
+from mlx_qnext.model.kv_cache import grown, round_up
 
 _SMALLEST_CHUNK = 64
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
@@ -91,6 +92,16 @@ class MemoryPlan:
     def free(self, context: int, chunk: int) -> float:
         """`spare`, less what this conversation needs to go on: snapshots, and room to grow."""
         return self.spare(context, chunk) - self._set_aside(context)
+
+    def claim(self, context: int) -> int:
+        """What one more sequence in a batch takes. Regrouping copies its recurrent state."""
+        needs = self.footprint
+        return 3 * needs.recurrent_state + round_up(grown(context)) * needs.kv_per_token
+
+    def holds(self, contexts: Sequence[int], chunk: int) -> bool:
+        """Whether sequences of these lengths can run together."""
+        *others, longest = sorted(contexts)
+        return self.free(longest, chunk) >= sum(map(self.claim, others))
 
     def depth_for(self, context: int) -> int:
         """The most drafts for which there is room, with as much again left for snapshots."""

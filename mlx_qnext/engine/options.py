@@ -22,6 +22,7 @@ _RANGES = {
     "repetition_penalty": (False, 0.01, 100),
     "seed": (True, -math.inf, math.inf),
     "thinking_budget": (True, 0, math.inf),
+    "top_logprobs": (True, 0, 20),
 }
 
 
@@ -41,6 +42,11 @@ class Options:
     seed: int | None = None
     stop: Sequence[str] = ()
     thinking_budget: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    response_format: Mapping[str, Any] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
 
 def make_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_size: int) -> Options:
@@ -59,6 +65,10 @@ def make_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_si
         inherited = name in defaults and given.get(name) is None
         label = f"{name} in the model's generation_config.json" if inherited else name
         values[name] = checked_number(label, values[name], *_RANGES[name])
+    for name in values.keys() & {"logprobs", "parallel_tool_calls"}:
+        if not isinstance(values[name], bool):
+            raise QNextError(f"{name} must be true or false, not {values[name]!r}.")
+    values.setdefault("logprobs", bool(values.get("top_logprobs")))
     values["stop"] = _stop_strings(values.get("stop", ()))
     values["logit_bias"] = _logit_bias(values.get("logit_bias", {}), vocab_size)
     return Options(**values)

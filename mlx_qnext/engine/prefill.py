@@ -66,9 +66,13 @@ def run_plan(
         del features
         if piece is not plan[-1]:
             mx.eval(state.arrays())
-            if len(piece) >= _LONG_PIECE:
-                # Scratch grows with the context, so the allocator could not reuse what it keeps.
-                mx.clear_cache()
+            release_scratch(piece)
+
+
+def release_scratch(piece: range) -> None:
+    """Scratch grows with the context, so the allocator could not reuse what it keeps."""
+    if len(piece) >= _LONG_PIECE:
+        mx.clear_cache()
 
 
 def prefill(

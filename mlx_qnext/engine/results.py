@@ -23,6 +23,16 @@ class Usage:
     accepted_tokens: int = field(default=0, compare=False)
     prompt_seconds: float = field(default=0.0, compare=False)
     completion_seconds: float = field(default=0.0, compare=False)
+    reasoning_tokens: int = field(default=0, compare=False)
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log-probability, and the likeliest tokens at its position with theirs."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,9 @@ class Reply:
     tokens: list[int]
     finish_reason: FinishReason | None
     usage: Usage
+    stop_string: str | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     @classmethod
     def join(cls, pieces: Iterable["Reply"]) -> "Reply":
@@ -50,6 +63,9 @@ class Reply:
             [token for part in parts for token in part.tokens],
             parts[-1].finish_reason,
             parts[-1].usage,
+            parts[-1].stop_string,
+            [entry for part in parts for entry in part.logprobs],
+            [entry for part in parts for entry in part.prompt_logprobs],
         )
 
 

@@ -7,23 +7,26 @@ plain decoding gives, whatever the drafter and the depth.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
 
 from mlx_qnext.engine.depth import Choice, DepthPolicy
 from mlx_qnext.engine.drafters import Drafter, HeadDrafter, LookupDrafter
-from mlx_qnext.engine.sampling import Sampler, checked
+from mlx_qnext.engine.sampling import Sampler
 from mlx_qnext.model.hybrid import HybridModel
 from mlx_qnext.model.rewind import Rewind
 from mlx_qnext.model.state import HybridState
 
 
 @dataclass(frozen=True)
-class Verdict:
-    accepted: list[int]
-    following: int  # The model's own token after those.
-    on_device: mx.array  # The same, for the next pass.
+class Block:
+    """A pass over the next token and its drafts, `tokens` [T], with `logits` [T, vocab]."""
+
+    choice: Choice
+    started: float
+    tokens: mx.array
+    drafts: list[mx.array]
+    logits: mx.array
     rewind: Rewind
 
 
@@ -74,16 +77,16 @@ class Drafting:
 
     def verify(
         self, choice: Choice, token: mx.array, state: HybridState, sampler: Sampler
-    ) -> Verdict:
+    ) -> Block:
         started, model, (name, depth) = time.perf_counter(), self._speculator.model, choice
         drafts, state = self._drafters[name].draft(token, state, sampler, depth)
-        block = mx.stack([token, *drafts])
-        features, rewind = model.verify(block[None], state)
-        logits = model.logits(features)[0]
-        drawn = checked(sampler.draw_each(logits, drafts), logits)
-        read: Any = mx.stack([block, drawn]).tolist()
-        (_, *guesses), values = read
-        count = self._speculator.agreed(guesses, values)
+        tokens = mx.stack([token, *drafts])
+        features, rewind = model.verify(tokens[None], state)
         self.drafted += depth
-        self._speculator.policy.verified(choice, count, time.perf_counter() - started)
-        return Verdict(guesses[:count], values[count], drawn[count : count + 1].squeeze(), rewind)
+        return Block(choice, started, tokens, drafts, model.logits(features)[0], rewind)
+
+    def judge(self, block: Block, drafts: Sequence[int], drawn: Sequence[int]) -> int:
+        """How many drafts are accepted."""
+        count = self._speculator.agreed(drafts, drawn)
+        self._speculator.policy.verified(block.choice, count, time.perf_counter() - block.started)
+        return count

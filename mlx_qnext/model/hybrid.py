@@ -12,6 +12,7 @@ from mlx_qnext.model.kv_cache import KVBuffer, KVCache, kv_packing
 from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.mtp import MtpHead
 from mlx_qnext.model.rewind import Rewind
+from mlx_qnext.model.rows import Rows
 from mlx_qnext.model.stack import Stack
 from mlx_qnext.model.state import DeltaState, HeadState, HybridState
 
@@ -57,9 +58,13 @@ class HybridModel:
     def __call__(self, tokens: mx.array, state: HybridState) -> tuple[mx.array, HybridState]:
         """tokens [B, T] -> the final norm's output [B, T, hidden], and the next state."""
         features, after = self._run(tokens, state, stepwise=tokens.shape[1] == 1)
-        if self.mtp and state.head:
-            after = replace(after, head=self.mtp.catch_up(state.head.after(tokens, features)))
-        return features, after
+        return features, replace(after, head=self._head_after(state.head, tokens, features))
+
+    def step_rows(self, tokens: mx.array, rows: Rows) -> tuple[mx.array, Rows]:
+        """One token for each of several sequences, [B, 1]."""
+        features, after = self._run(tokens, rows.state, stepwise=True)
+        each = (mx.split(array, len(tokens)) for array in (tokens, features))
+        return features, Rows(after, tuple(map(self._head_after, rows.heads, *each)))
 
     def verify(self, tokens: mx.array, state: HybridState) -> tuple[mx.array, Rewind]:
         """A few tokens [1, T] -> their features, and the state after any number of them."""
@@ -118,6 +123,11 @@ class HybridModel:
         for count in (9, 2, 1):
             ids = [(7 * n + count) % self.vocab_size for n in range(rows * count)]
             _, state = self(mx.array(ids).reshape(rows, count), state)
+
+    def _head_after(
+        self, head: HeadState | None, tokens: mx.array, features: mx.array
+    ) -> HeadState | None:
+        return self.mtp.catch_up(head.after(tokens, features)) if self.mtp and head else None
 
     def _run(
         self, tokens: mx.array, state: HybridState, stepwise: bool, awaited: bool = False

@@ -9,8 +9,8 @@ from mlx_qnext.kernels.experts import COMBINE_EXPERTS, ROUTE_EXPERTS, Routing
 from mlx_qnext.kernels.pointwise import SWIGLU
 from mlx_qnext.model.linear import Linear, Projection
 
-# From this many products on, sorting them by expert pays for itself.
-_SORT_FROM = 64
+# From this many products on, sorting them by expert pays for its launches. A batch has fewer.
+_SORT_FROM = 192
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,144 @@
+"""An engine on a thread of its own, which does all of its MLX work, for a server to call."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_qnext.engine.direct import DirectEngine
+from mlx_qnext.engine.options import checked_number
+from mlx_qnext.engine.requests import Deliver, Request
+from mlx_qnext.engine.results import Reply
+from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
+from mlx_qnext.errors import QNextError, first_line
+
+_STALL_SECONDS = 300  # No step takes this long, even one that compiles its kernels.
+_PROBE_SECONDS = 5  # Between tries of an engine that has failed.
+
+
+class BusyError(QNextError):
+    """The request was not taken, and may be sent again later."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    evictions: int
+    steps: int
+    snapshot_bytes: int
+    active_bytes: int
+
+
+class Service:
+    """`max_queue` requests may wait, beyond the `max_batch` that run."""
+
+    def __init__(
+        self, load: Callable[[], DirectEngine], max_batch: int = DEFAULT_BATCH, max_queue: int = 256
+    ) -> None:
+        self._max_batch = checked_number("max_batch", max_batch, True, 1, LARGEST_BATCH)
+        self._max_queue = checked_number("max_queue", max_queue, True, 0, 100_000)
+        self._door, self._wake = threading.Lock(), threading.Event()
+        self._open: list[Request] = []
+        self._closed = self._suspect = False
+        self._fault: str | None = None
+        self._busy_since: float | None = None
+        self._snapshot_bytes = self._active_bytes = 0
+        loaded: Future[DirectEngine] = Future()
+        self._thread = threading.Thread(target=self._work, args=(load, loaded), daemon=True)
+        self._thread.start()
+        self.engine = loaded.result()
+
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        """`deliver` is called from the engine's thread, with each piece or with one error."""
+
+        def watched(item: Reply | Exception) -> None:
+            self._suspect |= isinstance(item, Exception)
+            deliver(item)
+
+        with self._door:
+            self._open = [each for each in self._open if not each.ended]
+            if self._closed:
+                raise BusyError("The engine has stopped. Start the server again.")
+            if len(self._open) >= self._max_batch + self._max_queue:
+                raise BusyError(
+                    f"{len(self._open)} requests are ahead of this one. Try again soon."
+                )
+            self._open.append(request)
+            request.open(watched)
+            self.engine.scheduler.submit(request)
+        self._wake.set()
+
+    def fault(self) -> str | None:
+        """Why the engine cannot serve now, if it cannot."""
+        if self._closed:
+            return self._fault or "it has stopped"
+        if (since := self._busy_since) and time.monotonic() - since > _STALL_SECONDS:
+            return f"one step has taken over {_STALL_SECONDS} seconds"
+        return self._fault
+
+    def stats(self) -> Stats:
+        scheduler = self.engine.scheduler
+        return Stats(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.evictions,
+            scheduler.steps,
+            self._snapshot_bytes,
+            self._active_bytes,
+        )
+
+    def close(self) -> None:
+        """Requests that are still open fail."""
+        self._closed = True
+        self._wake.set()
+        self._thread.join()
+
+    def _work(self, load: Callable[[], DirectEngine], loaded: Future[DirectEngine]) -> None:
+        try:
+            engine = load()
+        except BaseException as error:
+            return loaded.set_exception(error)
+        engine.scheduler.max_batch = self._max_batch
+        loaded.set_result(engine)
+        try:
+            while not self._closed:
+                self._wake.clear()
+                if not self._step(engine) and not self._closed:
+                    self._wake.wait(_PROBE_SECONDS if self._fault else None)
+                    self._suspect |= bool(self._fault)
+        except BaseException as error:
+            self._fault = f"its thread has died ({first_line(error)})"
+        finally:
+            with self._door:
+                self._closed = True
+            for request in self._open:
+                request.fail(BusyError("The engine has stopped. Start the server again."))
+            with engine.scheduler.turn():
+                engine.scheduler.sweep()
+                mx.synchronize()
+
+    def _step(self, engine: DirectEngine) -> bool:
+        self._busy_since, scheduler = time.monotonic(), engine.scheduler
+        with scheduler.turn():
+            before = len(scheduler.running)
+            worked = scheduler.step()
+        if self._suspect:
+            self._suspect, self._fault = False, _probe(engine)
+        if not worked or len(scheduler.running) != before:
+            self._snapshot_bytes, self._active_bytes = engine.snapshot_bytes, mx.get_active_memory()
+        self._busy_since = None
+        return worked
+
+
+def _probe(engine: DirectEngine) -> str | None:
+    """After a failure: whether one token still runs. Snapshots may hold the failed work."""
+    try:
+        engine.clear_snapshots()
+        engine.forward([0])
+    except Exception as error:
+        return f"the model does not run ({first_line(error)})"
+    return None
