@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-_TYPE_NAMES = {
+from mlx_qnext.text.references import referred
+
+TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -40,7 +42,7 @@ def _convert(text: str, types: set[str]) -> Any:
     word = text.strip()
     # "None" is an ordinary word wherever a string is allowed.
     value = parse_json(word if "string" in types else _WORDS.get(word.lower(), word))
-    kind = _TYPE_NAMES[type(value)]
+    kind = TYPE_NAMES[type(value)]
     if kind == "string":
         return text
     if not types or kind in types or (kind == "integer" and "number" in types):
@@ -59,21 +61,13 @@ def allowed_types(schema: Any, root: Any) -> set[str]:
             continue
         types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
         values = _listed(node.get("enum")) + ([node["const"]] if "const" in node else [])
-        types.update(_TYPE_NAMES[type(value)] for value in values)
+        types.update(TYPE_NAMES[type(value)] for value in values)
         for key in ("anyOf", "oneOf", "allOf"):
             pending += _listed(node.get(key))
         if isinstance(reference := node.get("$ref"), str) and reference not in followed:
             followed.add(reference)
             pending.append(referred(reference, root))
     return types
-
-
-def referred(reference: object, root: Any) -> Any:
-    """The part of `root` that a `$ref` points to, or None."""
-    target = root if isinstance(reference, str) else None
-    for key in str(reference).split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,14 +1,15 @@
 """Writes llguidance's grammar for an answer in JSON, and for tool calls in either syntax."""
 
 import json
-from collections.abc import Iterable
+import re
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
 from mlx_qnext.errors import QNextError
-from mlx_qnext.text.arguments import allowed_types, referred
+from mlx_qnext.text.arguments import TYPE_NAMES, allowed_types
 from mlx_qnext.text.messages import Json
+from mlx_qnext.text.references import rebased, referred, too_deep
 from mlx_qnext.text.tool_calls import (
     CALL,
     END_CALL,
@@ -20,6 +21,8 @@ from mlx_qnext.text.tool_calls import (
 
 _SPACE = r"[ \n\t]{1,40}"
 _END_VALUE = f"\n{END_PARAMETER}\n"
+# Positions and options in llguidance's errors, which are ours and not the user's.
+_NOISE = re.compile(r"^at \S+ failed to compile JSON schema: |\. Enable 'coerce_one_of.*")
 _ROOT = "#/$defs/root"
 # XML escapes nothing, so a value must not hold the tags by which the parser finds its end.
 _TEXT = r"TEXT: /(?s:.*)/ & ~/(?s:.*)(<\/parameter>|<parameter=|<function=|<\/tool_call>)(?s:.*)/"
@@ -27,8 +30,13 @@ _TEXT = r"TEXT: /(?s:.*)/ & ~/(?s:.*)(<\/parameter>|<parameter=|<function=|<\/to
 
 def json_answer(schema: Json) -> str:
     """The expression for `schema`, all of which has to be enforceable."""
+    if too_deep(schema):
+        raise QNextError(
+            "The schema in response_format is nested too deeply or has too many references. "
+            "Flatten it."
+        )
     foreign: list[str] = []
-    _with_local_references(schema, "#", foreign)
+    rebased(schema, "#", foreign)
     if foreign:
         raise QNextError(
             f"The schema in response_format refers to {foreign[0]!r}, and nothing is fetched. "
@@ -50,10 +58,7 @@ def reply(answers: list[str], functions: list[Json], *, xml: bool, several: bool
         # Of two tools with one name the parser knows the last.
         schemas = {function["name"]: function.get("parameters") or {} for function in functions}
         write = rules.xml_call if xml else rules.json_call
-        bodies = [
-            write(name, _with_local_references(schema, "#", [])) for name, schema in schemas.items()
-        ]
-        body = rules.add(" | ".join(bodies))
+        body = rules.add(" | ".join(write(name, _usable(item)) for name, item in schemas.items()))
         call = rules.add(f'{_literal(CALL)} "\\n" {body} {_literal(END_CALL)}')
         choices.append(f'{call} ("\\n" {call})*' if several else call)
     return rules.grammar(rf"/[ \n]{{1,4}}/? {rules.add(' | '.join(choices))}")
@@ -95,41 +100,39 @@ class _Rules:
                 value = self.add(" | ".join(self._values(item, schema)))
                 tag = _literal(f"{PARAMETER}{key}>\n")
                 parts.append(f"({tag} {value})" + ("" if key in required else "?"))
-        # Only a schema that lists no parameters, yet expects some, leaves their names open.
-        expects = ("additionalProperties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf")
-        bare = schema.get("type") == "object" and "properties" not in schema
-        if not _fields(schema) and (
-            any(schema.get(key, False) is not False for key in expects)
-            or (bare and "additionalProperties" not in schema)
-        ):
+        if _has_unnamed_fields(schema):
             parts.append(rf"(/{PARAMETER}[\w.-]{{1,64}}>\n/ {self._text({})})*")
         return " ".join([*parts, _literal(f"{END_FUNCTION}\n")])
 
     def _values(self, schema: Any, root: Json, depth: int = 0) -> list[str]:
         """The ways to write a parameter and its closing tag: a string is bare, the rest JSON."""
-        types = allowed_types(schema, root)
+        types = _types(schema, root)
         if not isinstance(schema, dict) or not types or depth > 4:
             return [self._text({})]
         if "string" not in types:
-            whole = schema
-            if '"$ref"' in json.dumps(schema):
-                whole = _with_local_references(schema, _ROOT, [])
-                whole["$defs"] = {"root": _with_local_references(root, _ROOT, [])}
-            value = self.add(_tightest([whole, _outline(schema, root), {}]))
-            return [f"{value} {_literal(_END_VALUE)}"]
-        if isinstance(
-            listed := [schema["const"]] if "const" in schema else schema.get("enum"), list
-        ):
+            return [self._json_value(schema, root, types)]
+        listed = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(listed, list):
             texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in listed]
             return [_literal(text + _END_VALUE) for text in texts] or [self._text({})]
         if "type" in schema:
-            others = sorted(types - {"string"})
-            rest = self._values({"type": others}, root) if others else []
+            others = types - {"string"}
+            rest = (
+                [self._json_value({**schema, "type": sorted(others)}, root, others)]
+                if others
+                else []
+            )
             return [self._text(schema), *rest]
         branches = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
         if not isinstance(branches, list):
             branches = [referred(schema.get("$ref"), root)]
         return [value for branch in branches for value in self._values(branch, root, depth + 1)]
+
+    def _json_value(self, schema: Json, root: Json, types: set[str]) -> str:
+        if '"$ref"' in json.dumps(schema):  # Compiled alone, it needs the root to refer to.
+            schema = {**rebased(schema, _ROOT), "$defs": {"root": rebased(root, _ROOT)}}
+        value = self.add(_tightest([schema, {"type": sorted(types)}, {}]))
+        return f"{value} {_literal(_END_VALUE)}"
 
     def _text(self, schema: Json) -> str:
         limits = ["TEXT"]
@@ -158,10 +161,23 @@ def _top_level(pattern: str) -> str:
     return "".join(kept)
 
 
+def _usable(schema: Json) -> Json:
+    """A tool's schema, less what llguidance must not be given."""
+    if not too_deep(schema):
+        return rebased(schema, "#")
+    return {"properties": {key: {} for key in _fields(schema)}, "required": _required(schema)}
+
+
 def _fields(schema: Json) -> Json:
     declared = schema.get("properties")
     fields = dict(declared) if isinstance(declared, dict) else {}
     return fields | {name: {} for name in _required(schema) if name not in fields}
+
+
+def _has_unnamed_fields(schema: Json) -> bool:
+    """Whether it lists no parameters and yet expects some."""
+    keys = ("additionalProperties", "patternProperties", "$ref", "anyOf", "oneOf", "allOf")
+    return not _fields(schema) and any(schema.get(key, False) is not False for key in keys)
 
 
 def _required(schema: Json) -> list[str]:
@@ -169,8 +185,14 @@ def _required(schema: Json) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
+def _types(schema: Any, root: Json) -> set[str]:
+    """A name that JSON Schema lacks could mean any type, and would not compile."""
+    types = allowed_types(schema, root)
+    return types if types <= set(TYPE_NAMES.values()) else set()
+
+
 def _outline(schema: Any, root: Json) -> Json:
-    types = sorted(allowed_types(schema, root))
+    types = sorted(_types(schema, root))
     return {"type": types} if types else {}
 
 
@@ -178,7 +200,7 @@ def _fits_a_tag(name: str) -> bool:
     return bool(name) and name == name.strip() and not set(name) & set("<>\n")
 
 
-def _tightest(schemas: Iterable[Json]) -> str:
+def _tightest(schemas: list[Json]) -> str:
     """The first that compiles, less the keywords that llguidance does not know."""
     expressions = [_json(schema, lenient=True) for schema in schemas]
     return next((e for e in expressions[:-1] if not _problem(e)), expressions[-1])
@@ -192,23 +214,8 @@ def _json(schema: Json, lenient: bool = False) -> str:
 
 def _problem(expression: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {expression}\n{_TEXT}")
-    return messages[0].splitlines()[0] if failed else ""
+    return _NOISE.sub("", messages[0].splitlines()[0]).rstrip(":") if failed else ""
 
 
 def _literal(text: str) -> str:
     return json.dumps(text)
-
-
-def _with_local_references(value: Any, root: str, foreign: list[str]) -> Any:
-    """A copy whose references start at `root`. Those to other documents move to `foreign`."""
-    if isinstance(value, list):
-        return [_with_local_references(item, root, foreign) for item in value]
-    if not isinstance(value, dict):
-        return value
-    copy = {key: _with_local_references(item, root, foreign) for key, item in value.items()}
-    if isinstance(reference := copy.get("$ref"), str):
-        if reference.startswith("#"):
-            copy["$ref"] = root + reference[1:]
-        else:
-            foreign.append(copy.pop("$ref"))
-    return copy

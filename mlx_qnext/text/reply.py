@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlx_qnext.text.messages import function_of, normalize_tools
+from mlx_qnext.text.quoting import JsonQuotes
 from mlx_qnext.text.stops import StopFilter
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.text.tool_calls import (
@@ -51,6 +52,7 @@ class ReplyParser:
         self._thinking = chat and thinking
         self._after_tag = self._thinking  # White space here only frames a tag.
         self._answered = False
+        self._quotes = JsonQuotes('{["')
         self._leftovers: set[str] = set()  # Closing tags that may still follow a call.
         self._reader: Reader[list[ToolCall]] | None = None
 
@@ -114,6 +116,8 @@ class ReplyParser:
 
     def _tags(self) -> list[str]:
         """The tags that mean something at this point."""
+        if self._quotes.inside:
+            return []
         tags = [*self._leftovers, *(CALL_TAGS if self._schemas else ())]
         return tags + [THINK] * self._at_start + [END_THINK] * self._thinking
 
@@ -133,6 +137,7 @@ class ReplyParser:
             if self._after_tag:
                 return
             self._space.append(symbol)
+            self._quotes.feed(symbol)
             if not (self._at_start or self._thinking or self._schemas):
                 self._write("")  # No tag can follow, and a stop string may be waiting for it.
             return
@@ -149,6 +154,8 @@ class ReplyParser:
             next(self._reader)
         else:
             self._write(symbol)
+            if not self._thinking:
+                self._quotes.feed(symbol)
 
     def _continue_call(self, reader: Reader[list[ToolCall]], symbol: str) -> bool:
         """Whether `symbol` is part of the call."""

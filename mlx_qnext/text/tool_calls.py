@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mlx_qnext.text.arguments import parse_json, typed_arguments
+from mlx_qnext.text.quoting import JsonQuotes
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"
@@ -91,10 +92,14 @@ def _value() -> Reader[tuple[str, str]]:
     body: list[str] = []
     previous, previous_at = "", 0  # The last symbol that was not white space.
     quoted_calls = 0
+    quotes = JsonQuotes("{[")
     while True:
         symbol = yield
         starts_line = body[-1:] == ["\n"]
-        if symbol == FUNCTION and starts_line:
+        quotes.feed(symbol)
+        if quotes.inside:
+            previous = ""
+        elif symbol == FUNCTION and starts_line:
             quoted_calls += 1
         elif quoted_calls:
             quoted_calls -= symbol == END_FUNCTION

@@ -246,3 +246,23 @@ def test_long_output_takes_linear_time(opening, unit):
         return time.process_time() - start
 
     assert seconds(24_000) < 30 * seconds(2_400) + 0.1
+
+
+def test_the_stop_string_is_reported():
+    parser = ReplyParser(qwen_tokenizer(), stop=["END", "ND!", "x"], chat=True)
+    assert (feed(parser, "a EN"), parser.stop_string) == ("a ", None)
+    assert (feed(parser, "D!x"), parser.stop_string) == ("", "END")
+
+
+@pytest.mark.parametrize("wrap", [str, lambda s: [s], lambda s: {"a": '\\"', s: s}])
+@pytest.mark.parametrize("text", ["<think>a</think>", *(c.replace("\n", "") for c in (XML, BARE))])
+def test_tags_in_a_json_answer_are_data(wrap, text):
+    answer = json.dumps(wrap(text), indent=1)
+    assert parse(answer, tools=TOOLS) == ("", answer, [])
+    assert parse(f"hm</think>\n\n{answer}", tools=TOOLS, thinking=True) == ("hm", answer, [])
+
+
+@both_syntaxes
+@pytest.mark.parametrize("text", ['"Open quote', '{"a": 1}', 'A 5" nail'])
+def test_a_call_may_follow_quotes(call, text):
+    assert parse(f"{text}\n{call}", tools=TOOLS) == ("", text, [F])

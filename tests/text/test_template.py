@@ -250,3 +250,21 @@ def test_where_templates_are_found(tmp_path):
         render()
     (tmp_path / "chat_template.jinja").write_text("file")
     assert render() == "file"
+
+
+@every_template
+@pytest.mark.parametrize(
+    "text", ["The answer is ", "{", "", "a<|im_end|>b<tool_call>", "a <think>"]
+)
+def test_a_final_message_is_continued(name, text):
+    prompt = template(name).encode([*HI, say("assistant", text)], continue_final_message=True)
+    start = template(name).encode(HI, thinking=False).tokens
+    assert not prompt.thinking
+    assert qwen_tokenizer().decode(prompt.tokens) == qwen_tokenizer().decode(start) + text
+    assert controls(prompt.tokens) == controls(start)
+
+
+@pytest.mark.parametrize("messages", [HI, TOOL_TURN[:2]])
+def test_only_an_assistants_text_can_be_continued(messages):
+    with pytest.raises(QNextError, match="can be continued"):
+        template(QWEN35).encode(messages, continue_final_message=True)

@@ -121,3 +121,11 @@ def test_nothing_heavy_is_imported():
         "assert not {'jinja2', 'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("build", [byte_level, sentencepiece])
+def test_token_bytes_spell_the_text(build):
+    tokenizer = Tokenizer(build(), {})
+    data = b"".join(map(tokenizer.token_bytes, tokenizer.encode(" the 🙂 é<think>")))
+    assert data == " the 🙂 é<think>".encode()
+    assert tokenizer.token_bytes(tokenizer.size) == tokenizer.token_bytes(-1) == b""
