@@ -1,0 +1,1 @@
+"""HTTP: translates requests to engine calls, and nothing else."""

@@ -1,0 +1,52 @@
+"""Carries pieces from the engine's thread to the event loop."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+
+from mlx_qnext.engine.results import Reply
+
+
+class Inbox:
+    """Waking the loop takes the GIL from the engine, so a piece does so only if it is awaited."""
+
+    def __init__(self, count: int) -> None:
+        self.pieces: list[list[Reply]] = [[] for _ in range(count)]  # All that were taken.
+        self.unfinished = count
+        self._items: deque[tuple[int, Reply | Exception]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+        self._eager = False
+
+    def put(self, index: int, item: Reply | Exception) -> None:
+        """From any thread."""
+        self._items.append((index, item))
+        if self._eager or isinstance(item, Exception) or item.finish_reason:
+            self._eager = False
+            with suppress(RuntimeError):  # The server has stopped.
+                self._loop.call_soon_threadsafe(self._woken.set)
+
+    async def wait(self, seconds: float | None, eager: bool = False) -> None:
+        """Until a request ends or the time is up; if `eager`, also until there is any piece."""
+        self._eager = eager
+        if not (eager and self._items):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._woken.wait()
+        self._eager = False
+        self._woken.clear()
+
+    def take(self) -> dict[int, Reply]:
+        """What each request has produced since the last call, as one piece. Raises any error."""
+        new: dict[int, list[Reply]] = {}
+        while self._items:
+            index, item = self._items.popleft()
+            if isinstance(item, Exception):
+                raise item
+            new.setdefault(index, []).append(item)
+            self.pieces[index].append(item)
+            self.unfinished -= item.finish_reason is not None
+        return {index: Reply.join(pieces) for index, pieces in new.items()}
+
+    def replies(self) -> list[Reply]:
+        return [Reply.join(pieces) for pieces in self.pieces if pieces]
