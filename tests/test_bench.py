@@ -71,7 +71,7 @@ def test_the_json_report(monkeypatch, capsys):
                 "6",
                 "--soak",
                 "128",
-                *("--turns", "3", "--longest-prompt", "9"),
+                *("--turns", "3", "--longest-prompt", "9", "--streams", "3"),
             ]
         )
     report = json.loads(capsys.readouterr().out)
@@ -81,6 +81,7 @@ def test_the_json_report(monkeypatch, capsys):
         assert result["ratios"][key] == result["mlx-qnext"][key] / result["mlx-lm"][key]
     ours = result["mlx-qnext"]
     assert ours["turn_share"] == 100 * ours["turn"] / ours["turn_cold"]
+    assert result["ratios"]["batch_decode"] > 0 and ours["lone_share"] > 0
     assert ours["longest_scratch"] >= ours["longest_early_scratch"] > 0
     assert min(ours[key] for key in ("verify_cost", "draft_gain", "useless_gain")) > 0
 

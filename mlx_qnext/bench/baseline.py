@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
-from mlx_lm.generate import generate_step, generation_stream, wired_limit
+from mlx_lm.generate import BatchGenerator, generate_step, generation_stream, wired_limit
 from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
@@ -74,6 +74,15 @@ class Baseline:
         # It submits one step too many, which must not run into the next measurement.
         mx.synchronize(generation_stream)
 
+    def steps(self, prompts: Sequence[list[int]]) -> Iterator[int]:
+        generator = BatchGenerator(
+            self._model, max_tokens=2**30, completion_batch_size=len(prompts)
+        )
+        with closing(generator):
+            generator.insert(list(prompts))
+            while True:
+                yield len(generator.next_generated())
+
     def launches(self) -> Counter[str]:
         cache, token = make_prompt_cache(self._model), mx.array([[0]])
         mx.eval(self._model(token, cache=cache), [layer.state for layer in cache])
@@ -96,6 +105,7 @@ def its_metal_kernel() -> Iterator[None]:
     with patch.object(gated_delta, "mx", SimpleNamespace(**vars(mx) | with_metal)):
         kernels = {
             "_gated_delta_kernel": gated_delta._make_gated_delta_kernel(),
+            "_gated_delta_kernel_masked": gated_delta._make_gated_delta_kernel(has_mask=True),
             "_gated_delta_kernel_packed": gated_delta._make_gated_delta_packed_kernel(),
         }
         with patch.multiple(gated_delta, **kernels):

@@ -5,6 +5,7 @@ import gc
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from mlx_qnext.bench.baseline import Baseline, its_metal_kernel
 from mlx_qnext.bench.drafting import drafting
 from mlx_qnext.bench.longest import longest_prompt
 from mlx_qnext.bench.measure import Figures, Ours, Workload, measure
+from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request
 from mlx_qnext.bench.shapes import SHAPES, random_head, random_tensors
 from mlx_qnext.bench.soak import soak
 from mlx_qnext.bench.traffic import bytes_per_token
@@ -33,6 +35,7 @@ from mlx_qnext.engine.loading import ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget, wire_what_is_loaded
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.runners import gpu_backend
+from mlx_qnext.model.hybrid import HybridModel
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
 
@@ -59,6 +62,8 @@ def compare(
             else Baseline.from_tensors(copy.deepcopy(settings), random_tensors(settings))
         )
         theirs = measure(baseline, workload, checkpoint.config.vocab_size)
+        if workload.streams:
+            theirs |= batch_decode(baseline.steps, workload, checkpoint.config.vocab_size)
     del baseline
     _free()
     say(f"{name}: mlx-qnext")
@@ -99,11 +104,13 @@ def measure_ours(
             figures[f"{prefix}total"] = figures["weights"] + figures[f"{prefix}peak"]
             figures[f"{prefix}estimate"] = memory.expected_peak(length + workload.generated) / 1e9
     if workload.turns:
-        tokenizer = Tokenizer.from_folder(text_folder)
-        template = ChatTemplate.from_folder(text_folder, tokenizer)
-        engine = DirectEngine(model, tokenizer, template, Defaults(frozenset(), {}), memory)
-        figures |= late_turn(engine, workload.turns)
-        engine.clear_snapshots()
+        figures |= late_turn(_engine(model, memory, text_folder), workload.turns)
+    if workload.streams:
+        steps = partial(engine_steps, _engine(model, memory, text_folder))
+        figures |= batch_decode(steps, workload, model.vocab_size)
+        figures["batch_gain"] = figures["batch_decode"] / figures["decode"]
+        del steps
+        figures |= lone_request(_engine(model, memory, text_folder), workload)
     if workload.longest_prompt:
         figures |= longest_prompt(model, memory, workload.longest_prompt)
     if workload.soak:
@@ -111,6 +118,14 @@ def measure_ours(
     if head:
         figures |= drafting(model, build_head(model, head), memory, workload)
     return figures | {"fallbacks": len(model.kernels.fallbacks)}
+
+
+def _engine(model: HybridModel, memory: MemoryPlan, text_folder: Path) -> DirectEngine:
+    """One that no token stops."""
+    tokenizer = Tokenizer.from_folder(text_folder)
+    template = ChatTemplate.from_folder(text_folder, tokenizer)
+    tokenizer.stop_tokens = frozenset()
+    return DirectEngine(model, tokenizer, template, Defaults(frozenset(), {}), memory)
 
 
 def _head(

@@ -17,7 +17,7 @@ from mlx_qnext.engine.runs import Run
 from mlx_qnext.engine.snapshots import Snapshots
 from mlx_qnext.model.interface import LanguageModel
 
-GREEDY = {"temperature": 0.0}
+GREEDY: dict[str, Any] = {"temperature": 0.0}
 RECOMMENDED = QWEN_SAMPLING | {"presence_penalty": 1.5}
 
 Figures = dict[str, float]
@@ -25,7 +25,7 @@ Figures = dict[str, float]
 
 @dataclass(frozen=True)
 class Workload:
-    """In tokens, but for `turns` and `runs`. What is 0 is left out."""
+    """In tokens, but for `turns`, `runs` and `streams`. What is 0 is left out."""
 
     prompt: int
     generated: int
@@ -35,6 +35,7 @@ class Workload:
     turns: int
     runs: int
     drafting: bool
+    streams: int = 0
 
 
 class Runtime(Protocol):

@@ -41,6 +41,10 @@ _ROWS = {
     "turn_cold": "  first token, cold (s)",
     "turn": "  with snapshots (s)",
     "turn_share": "  as a share of cold (%)",
+    "batch_decode": "decode, {streams} streams in all (tok/s)",
+    "batch_gain": "  times one stream",
+    "lone_python": "a whole request in Python (tok/s)",
+    "lone_share": "  over HTTP, as a share (%)",
     "verify_cost": "verifying 4 tokens (plain steps)",
     "draft_plain": "decode, plain again (tok/s)",
     "draft_gain": "  times that, acceptance scripted",
@@ -78,6 +82,10 @@ def bench(
         int | None,
         typer.Option(min=0, help="Time this turn of a chat.", show_default="50; 0 on a CPU"),
     ] = None,
+    streams: Annotated[
+        int | None,
+        typer.Option(min=0, max=64, help="Decode so many at once.", show_default="8; 0 on a CPU"),
+    ] = None,
     soak: Annotated[int, typer.Option(min=0, help="Watch memory over a reply this long.")] = 0,
     runs: Annotated[int, typer.Option(min=1, help="Warm runs; the best counts.")] = 2,
     drafting: Annotated[bool, typer.Option(help="Measure speculation.")] = True,
@@ -87,13 +95,15 @@ def bench(
     """Measure mlx-qnext and mlx-lm, one after the other, on the same weights."""
     from mlx_qnext.bench.compare import compare  # It imports mlx-lm.
 
-    usual = (2048, 96, 32768, 50) if gpu_backend() else (16, 4, 0, 0)
-    given = (prompt, generated, long_prompt, turns)
-    prompt, generated, long_prompt, turns = (
+    usual = (2048, 96, 32768, 50, 8) if gpu_backend() else (16, 4, 0, 0, 0)
+    given = (prompt, generated, long_prompt, turns, streams)
+    prompt, generated, long_prompt, turns, streams = (
         u if g is None else g for g, u in zip(given, usual, strict=True)
     )
     soak = soak and max(soak, 128)
-    workload = Workload(prompt, generated, long_prompt, longest_prompt, soak, turns, runs, drafting)
+    workload = Workload(
+        prompt, generated, long_prompt, longest_prompt, soak, turns, runs, drafting, streams
+    )
     machine, bandwidth = describe_machine(), memory_bandwidth()
     note(f"{machine['device']} ({machine['backend']}), {bandwidth:,.0f} GB/s measured")
     results = []
