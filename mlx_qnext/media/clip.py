@@ -1,0 +1,20 @@
+"""An image or a video, ready for the tower."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Clip:
+    """`frames` is uint8 RGB [slices, temporal patch, H, W, 3], in whole merged patches.
+
+    An image is one slice, and has no `seconds`. A video has a timestamp for each slice. The
+    tower reads `(frames / 255 - mean) / std`.
+    """
+
+    frames: np.ndarray
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    digest: bytes  # Of the shape and the pixels.
+    seconds: tuple[float, ...] | None = None
