@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from mlx_qnext.checkpoint.config import text_settings
 from mlx_qnext.checkpoint.files import read_json
+from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.checkpoint.tensors import open_tensors
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.adapter import MlxLmModel
@@ -52,7 +53,7 @@ def _as_mlx_lm_reads_it(folder: Path) -> Iterator[Path]:
 
 
 def lazy_foreign(
-    folder: Path, settings: dict[str, Any], dtype: mx.Dtype | None
+    folder: Path, settings: dict[str, Any], dtype: mx.Dtype | None, adapter: Adapter | None = None
 ) -> tuple[MlxLmModel, dict[str, mx.array]]:
     """The model, and its parameters, which are still to be read."""
     module, _ = open_foreign(folder, settings)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from mlx_qnext.checkpoint.files import user_path
@@ -47,6 +48,17 @@ def hub_name(model: object) -> str | None:
 def small_files(name: str) -> Path:
     """The cache's folder, with everything but the weights."""
     return _fetch(name, _SMALL_FILES)
+
+
+def small_repository(name: str, config: str, weights: list[str]) -> Path:
+    """The cache's folder with `config` and whichever of `weights` the repository has."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):
+        cached = try_to_load_from_cache(name, config)
+        if isinstance(cached, str) and any(Path(cached).with_name(x).exists() for x in weights):
+            return Path(cached).parent
+    return _fetch(name, [config, *weights])
 
 
 def cached_folder(name: str) -> Path | None:

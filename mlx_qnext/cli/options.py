@@ -52,6 +52,7 @@ class ReplyFlags:
 class LoadFlags:
     """`load`'s options."""
 
+    adapter: Annotated[str | None, _loading("A LoRA adapter from mlx-lm or PEFT.")] = None
     dtype: Annotated[str | None, _loading("bfloat16, float16 or float32.")] = None
     prefill_chunk: Annotated[int, _loading("The most prompt tokens per pass.")] = DEFAULT_CHUNK
     memory: Annotated[str | None, _loading("The memory budget, such as 16GB.")] = None

@@ -19,6 +19,7 @@ from mlx_qnext.checkpoint.heads import NoHead, own_head, separate_head
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.loader import build_head, build_model
+from mlx_qnext.checkpoint.lora import Adapter, adapted, open_adapter
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine.depth import DepthPolicy, FixedDepth
@@ -50,6 +51,7 @@ DTYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 def load(
     model: str | os.PathLike[str],
     *,
+    adapter: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
     prefill_chunk: int = DEFAULT_CHUNK,
     kernels: str = "auto",
@@ -66,7 +68,8 @@ def load(
     wherever there is a GPU, or "reference", for plain MLX. `memory` bounds everything, and
     `snapshot_memory` the part kept for reuse. `kv_bits` quantizes keys and values. `wire_memory`
     keeps the weights resident on a Mac. `speculate` is True for an adaptive depth, or a fixed one,
-    and `mtp` names an MTP head to use in place of the checkpoint's.
+    and `mtp` names an MTP head to use in place of the checkpoint's. `adapter` names a LoRA
+    adapter from mlx-lm or PEFT.
     """
     activations = checked_dtype(dtype)
     if kernels not in ("auto", "reference"):
@@ -87,11 +90,12 @@ def load(
         if snapshot_memory is None
         else parse_size("snapshot_memory", snapshot_memory),
     )
+    lora = None if adapter is None else open_adapter(adapter)
     folder = locate(model)
     settings = read_config(folder)
     speculator = None
     if family_of(settings):
-        checkpoint = open_hybrid(settings, open_stored(folder))
+        checkpoint = adapted(open_hybrid(settings, open_stored(folder)), lora)
         head, no_head = _head(checkpoint, settings, mtp) if depth != 0 else (None, None)
         if head and mtp is None and _crowds_out(plan, checkpoint, head, activations, kv_bits):
             head, no_head = None, "the memory budget has no room for it"
@@ -109,7 +113,7 @@ def load(
     elif kv_bits or depth or mtp:
         raise QNextError("kv_bits, mtp and a speculate depth are only for Qwen's hybrid models.")
     else:
-        network, plan, identity = _foreign(folder, settings, plan, activations)
+        network, plan, identity = _foreign(folder, settings, plan, activations, lora)
     if wire_memory:
         wire_what_is_loaded()
     tokenizer = Tokenizer.from_folder(folder)
@@ -119,6 +123,7 @@ def load(
     )
     name = str(folder.resolve() if folder == user_path(model) else model)
     loading = {key: value for key, value in (("dtype", dtype), ("kv_bits", kv_bits)) if value}
+    loading |= {"adapter": lora.name} if lora else {}
     blank = Session([], {}, name, loading)
     return DirectEngine(network, tokenizer, template, defaults, plan, blank, identity, speculator)
 
@@ -187,9 +192,13 @@ def _hybrid(
 
 
 def _foreign(
-    folder: Path, settings: dict[str, Any], plan: MemoryPlan, dtype: mx.Dtype | None
+    folder: Path,
+    settings: dict[str, Any],
+    plan: MemoryPlan,
+    dtype: mx.Dtype | None,
+    adapter: Adapter | None,
 ) -> tuple[LanguageModel, MemoryPlan, Callable[[], str]]:
-    model, parameters = lazy_foreign(folder, settings, dtype)
+    model, parameters = lazy_foreign(folder, settings, dtype, adapter)
     weights = sum(array.nbytes for array in parameters.values())
     plan = replace(plan, footprint=Footprint(weights, kv_per_token=model.kv_per_token()))
     plan.require_loadable(0)
