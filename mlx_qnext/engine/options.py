@@ -97,7 +97,7 @@ def _logit_bias(biases: Any, vocab_size: int) -> dict[int, float]:
     checked = {}
     for key, bias in biases.items():
         # JSON's keys are strings.
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
         token = checked_number("A token ID in logit_bias", token, True, 0, vocab_size - 1)
         checked[token] = checked_number("A bias in logit_bias", bias, False, -100, 100)
     return checked
