@@ -17,7 +17,8 @@ from mlx_qnext.text.messages import Json
 # Claude Code starts with this line, and changes it in every request: no prefix would be reused.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _HOSTED = ("web_search", "web_fetch", "tool_search", "advisor")
-_REFUSED: Json = {"container": (), "mcp_servers": ([],), "compaction": ()}
+_REFUSED: Json = {"mcp_servers": ([],)}
+_REFUSED |= dict.fromkeys(("container", "compaction", "thread", "resumption"), ())
 
 
 def translate(body: Json, defaults: Json) -> tuple[list[Json], Json]:

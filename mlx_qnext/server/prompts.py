@@ -17,6 +17,8 @@ SAMPLING = (
 )
 # Tokenizing takes about a second a megabyte, so text that cannot fit is refused by its length.
 MAX_CHARACTERS_PER_TOKEN = 16
+# Stop strings are looked for on the engine's thread, where every other reply would wait.
+MAX_STOP_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,20 @@ class Served:
     defaults: Json
 
     def chat_request(self, messages: list[Json], options: Json) -> Request:
-        self._check_length(sum(map(_characters, messages)), self.engine.context_limit)
+        self._check_length(_characters([messages, options]), self.engine.context_limit)
+        _check_stop(options)
         return self.engine.chat_request(_in_call_order(messages), **self._chosen(options))
 
     def count_tokens(self, messages: list[Json], options: Json) -> int:
         """A client counts in order to shorten, so this goes well past the context."""
-        self._check_length(sum(map(_characters, messages)), 2 * self.engine.context_limit)
+        self._check_length(_characters([messages, options]), 2 * self.engine.context_limit)
         names = ("tools", "thinking", "reasoning_effort", "preserve_thinking")
         template = pick(self._chosen(options), *names, "continue_final_message")
         return self.engine.count_tokens(_in_call_order(messages), **template)
 
     def text_request(self, prompt: str | list[int], options: Json) -> Request:
         self._check_length(len(prompt), self.engine.context_limit)
+        _check_stop(options)
         # 16 is this API's own default, and a base model would not stop by itself.
         defaults: Json = {"max_tokens": 16} | pick(self.defaults, *SAMPLING, "max_tokens", "stop")
         return self.engine.text_request(prompt, **defaults | pick(options, *options))
@@ -91,11 +95,18 @@ def require_own_tools(offered: list[Json], kept: list[Json]) -> None:
         raise QNextError("This server runs no tools itself. Offer tools that the client runs.")
 
 
-def _characters(message: Json) -> int:
-    content = message.get("content") or ""
-    return (
-        len(content) if isinstance(content, str) else sum(len(p.get("text", "")) for p in content)
-    )
+def _characters(value: Any) -> int:
+    """In all of its text. An image takes tokens by its pixels, not by its length."""
+    if isinstance(value, dict):
+        return sum(len(key) + _characters(value[key]) for key in value if key != "image_url")
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 1
+
+
+def _check_stop(options: Json) -> None:
+    if _characters(options.get("stop")) > MAX_STOP_CHARACTERS:
+        raise QNextError(f"The stop strings exceed {MAX_STOP_CHARACTERS} characters. Send fewer.")
 
 
 def _in_call_order(messages: list[Json]) -> list[Json]:

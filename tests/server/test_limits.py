@@ -1,0 +1,116 @@
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from mlx_qnext.server import body as bodies
+from tests.support import user
+
+from .agents import claude_code, codex
+from .harness import CHAT, MESSAGES, RESPONSES, ROUTES, TEXT, VERDICT, WEATHER, body, refusal
+
+every_route = pytest.mark.parametrize("route", ROUTES)
+
+
+@every_route
+def test_a_large_body_is_refused_with_or_without_a_length(server, route, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_BYTES", 1000)
+    refusal(server.post(route, "x" * 1000), 413)
+    refusal(server.http.post(route, content=iter([b" " * 600] * 2)), 413)
+
+
+@every_route
+def test_a_body_that_is_no_plain_json_object_is_refused(server, route):
+    nested = [b'{"a":' * depth + b"1" + b"}" * depth for depth in (101, 100_000)]
+    for content in nested:
+        assert "nested" in refusal(server.http.post(route, content=content), 400)
+    for content in (b"", b"[]", b"\xff{", b'{"a":NaN}', b'{"a":1e999}', rb'{"a":"\ud800"}'):
+        assert "JSON" in refusal(server.http.post(route, content=content), 400)
+
+
+@every_route
+def test_a_long_prompt_is_refused_before_a_stream_starts(server, route):
+    for length in (33_000, 1_000_000):
+        assert "too long" in refusal(server.post(route, "7" * length, stream=True), 400)
+
+
+def test_long_tools_are_refused_without_being_tokenized(server):
+    tools = [{"type": "function", "function": WEATHER | {"description": "7" * 1_000_000}}]
+    assert "characters" in refusal(server.post(CHAT, tools=tools), 400)
+
+
+@pytest.mark.parametrize("fields", [{"n": 2}, {"mirostat": 1}, {"stop": ["ab"] * 3000}])
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields):
+    for route in (CHAT, TEXT):
+        assert f" {next(iter(fields))}" in refusal(server.post(route, **fields), 400)
+
+
+def test_an_unknown_route_or_method(server):
+    refusal(server.http.post("/v1/embeddings"), 404)
+    refusal(server.http.get(MESSAGES), 405)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "top_k", "seed", "thinking_budget"])
+def test_a_huge_number_runs(server, name):
+    fields = {name: 10**400, "temperature": 1, "reasoning_effort": "none", "stop": list("aeiou")}
+    assert server.post(CHAT, **{"top_k": 1} | fields).status_code == 200
+
+
+def test_a_huge_token_id_is_refused(server):
+    refusal(server.post(CHAT, logit_bias={"1" * 5000: 1}), 400)
+
+
+CALL = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": "{}"}}
+SAMPLING = {"temperature": 1, "top_p": 1, "seed": 1, "stop": ["x"], "logit_bias": {"1": 1}}
+FULL_CHAT = {
+    "messages": [
+        user([{"type": "text", "text": "Hi"}]),
+        {"role": "assistant", "content": None, "reasoning_content": "x", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "a", "content": "x"},
+    ],
+    "tools": [{"type": "function", "function": WEATHER}],
+    "tool_choice": {"type": "function", "function": {"name": "get_weather"}},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": VERDICT}},
+    "chat_template_kwargs": {"enable_thinking": True},
+    "stream_options": {"include_usage": True},
+}
+VALID = [
+    (CHAT, body(CHAT) | SAMPLING | FULL_CHAT),
+    (TEXT, body(TEXT, [[1, 2], "Hi"]) | SAMPLING | {"echo": True, "logprobs": 1}),
+    (RESPONSES, codex() | {"tool_choice": "required"}),
+    (MESSAGES, claude_code() | {"tool_choice": {"type": "any"}}),
+    (f"{MESSAGES}/count_tokens", claude_code()),
+]
+WORDS = st.sampled_from(["", "type", "text", "name", "user", "assistant", "tool", "$ref", "enum"])
+JUNK = st.recursive(
+    st.sampled_from([None, True, -1, 0, 0.5, 10**400]) | WORDS | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
+    max_leaves=3,
+)
+
+
+def places(node):
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            yield from places(node[key])
+
+
+@pytest.mark.parametrize(("route", "valid"), VALID, ids=[route for route, _ in VALID])
+@settings(max_examples=100, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_a_damaged_body_is_answered_or_refused(server, prompts, route, valid, data):
+    damaged = json.loads(json.dumps(valid))
+    for _ in range(data.draw(st.integers(1, 2))):
+        found = list(places(damaged))
+        node, key = found[data.draw(st.integers(0, len(found) - 1))]
+        if data.draw(st.integers(0, 4)):
+            node[key] = data.draw(JUNK)
+        else:
+            del node[key]
+    response = server.http.post(route, json=damaged)
+    if response.status_code == 200:
+        assert "internal" not in response.text
+    else:
+        refusal(response, 400)

@@ -1,0 +1,78 @@
+import json
+
+from tests.support import user
+
+from .harness import (
+    ANSWER,
+    PARIS,
+    RESPONSES,
+    SUM,
+    THOUGHT,
+    VERDICT,
+    WEATHER,
+    refusal,
+    two_calls,
+)
+
+TOOLS = [{"type": "function", **WEATHER}]
+DIRECT = {"reasoning": {"effort": "none"}}
+
+
+def respond(server, items, **options):
+    return server.openai.responses.create(model="demo", input=items, **options)
+
+
+def streamed(server, items, **options):
+    with server.openai.responses.stream(model="demo", input=items, **options) as stream:
+        events = list(stream)
+        assert [event.sequence_number for event in events] == list(range(len(events)))
+        response = stream.get_final_response()
+    # Codex builds its history from these alone.
+    done = [event.item.id for event in events if event.type == "response.output_item.done"]
+    assert done == [item.id for item in response.output]
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert "".join(deltas) == response.output_text
+    return response
+
+
+def test_a_reply_has_its_reasoning_and_usage_streamed_or_not(server):
+    first, second = respond(server, SUM), streamed(server, SUM)
+    type(first).model_validate(first.to_dict())
+    for response in (first, second):
+        assert (response.output[0].content[0].text, response.output_text) == (THOUGHT, ANSWER)
+        assert response.status == "completed"
+        assert response.usage.output_tokens_details.reasoning_tokens > 0
+    assert second.usage.input_tokens_details.cached_tokens > 0
+
+
+def test_a_cut_reply_is_incomplete(server):
+    response = respond(server, SUM, max_output_tokens=2)
+    assert response.status == "incomplete"
+    assert response.incomplete_details.reason == "max_output_tokens"
+
+
+def test_a_tool_round(server):
+    choice = {"type": "function", "name": "get_weather"}
+    (call,) = streamed(server, PARIS, tools=TOOLS, tool_choice=choice, **DIRECT).output
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Paris"})
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
+    assert (
+        "sunny" in respond(server, [user(PARIS), call, result], tools=TOOLS, **DIRECT).output_text
+    )
+
+
+def test_calls_go_back_in_the_form_of_their_tool(server, monkeypatch):
+    two_calls(server, monkeypatch)
+    tools = [{"type": "custom", "name": "get_weather"}]
+    calls = streamed(server, PARIS, tools=tools, **DIRECT).output
+    assert [call.type for call in calls] == ["custom_tool_call"] * 2 and "Oslo" in calls[0].input
+
+
+def test_a_schema_holds(server):
+    text = {"format": {"type": "json_schema", "name": "verdict", "schema": VERDICT}}
+    response = respond(server, SUM, text=text, **DIRECT, extra_body=server.terse)
+    assert json.loads(response.output_text)["ok"] in (True, False)
+
+
+def test_nothing_is_stored(server):
+    assert "stores no" in refusal(server.post(RESPONSES, previous_response_id="resp_1"), 400)
