@@ -9,7 +9,7 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from tests import oracle, tiny
+from tests import oracle, tiny, vision
 
 
 def main() -> None:
@@ -21,6 +21,10 @@ def main() -> None:
             save_file(oracle.outputs(folder, config), tiny.REFERENCES / f"{name}.safetensors")
         (tiny.REFERENCES / f"{name}.json").write_text(json.dumps(shapes) + "\n")
         print(f"{name}: {len(shapes)} tensors")
+    for name in ("dense", "moe"):
+        with tempfile.TemporaryDirectory() as scratch:
+            found = oracle.sights(vision.write(Path(scratch), name), name, Path(scratch))
+            save_file(found, tiny.REFERENCES / f"{name}_vision.safetensors")
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import copy
 import re
+from types import SimpleNamespace
 
 import torch
 import transformers
 from safetensors import safe_open
 from transformers.modeling_layers import MtpModel
 
-from tests import tiny
+from tests import tiny, vision
 
 SMALLEST_ROUTER_GAP = 2e-4
 
@@ -78,3 +79,51 @@ def draft_logits(folder, tokens):
     positions = positions if model.config.model_type == "qwen3_next" else positions.expand(4, 1, -1)
     states = head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=tokens[:, 1:])
     return model.lm_head(states)[0]
+
+
+@torch.no_grad()
+def sights(folder, name, scratch):
+    """For each of `vision.conversations`: tokens, positions, and logits with six steps after."""
+    model, found = load(folder, vision.config(name)), {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    for case, messages in vision.conversations(scratch).items():
+        inputs = _processed(folder, tokenizer, messages)
+        grids = {key: value for key, value in inputs.items() if "pixel" not in key}
+        cache = transformers.DynamicCache(config=model.config)
+        logits = [model(**inputs, cache=cache).logits[0, -12:]]
+        for token in tiny.TOKENS[:6]:
+            logits.append(model(input_ids=torch.tensor([[token]]), cache=cache).logits[0])
+        found |= {
+            f"{case}.tokens": inputs["input_ids"][0],
+            f"{case}.positions": model.model.get_rope_index(**grids)[0][:, 0].T,
+            f"{case}.logits": torch.cat(logits),
+        }
+    return {key: value.contiguous().numpy() for key, value in found.items()}
+
+
+def _processed(folder, tokenizer, messages):
+    """Qwen3VLProcessor's work. Its video half needs torchvision, so frames go in as images."""
+    pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    processor = object.__new__(transformers.Qwen3VLProcessor)
+    processor.image_processor = processor.video_processor = pixels
+    names = ("vision_start_token", "vision_end_token", "image_token", "video_token")
+    vars(processor).update(zip(names, vision.TOKENS, strict=True))
+    parts, videos = messages[0]["content"], []
+    images = [part["image_url"]["url"] for part in parts if "image_url" in part]
+    inputs = dict(pixels(images, return_tensors="pt"))
+    if any("video_url" in part for part in parts):
+        taken = [0, 2, 4, 7, 9, 11]  # Two a second, spread evenly.
+        frames = pixels([vision.picture(24, 16, n) for n in taken], return_tensors="pt")
+        by_frame = frames["pixel_values"].reshape(3, 2, 24, 3, 2, 16)[..., 0, :]
+        inputs["pixel_values_videos"] = by_frame.permute(0, 2, 3, 1, 4).reshape(72, -1)
+        inputs["video_grid_thw"] = torch.tensor([[3, 4, 6]])
+        metadata = [SimpleNamespace(fps=4, frames_indices=taken)]
+        videos = [processor.replace_video_token(inputs | {"video_metadata": metadata}, 0)]
+    parts = [{"type": "video"} if "video_url" in part else part for part in parts]
+    messages = [{"role": "user", "content": parts}]
+    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    pads = [processor.replace_image_token(inputs, n) for n in range(len(images))]
+    (text,), _ = processor.get_text_with_replacements([text], pads, videos)
+    ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    kinds = (ids == vision.FIRST_ID + 2) + 2 * (ids == vision.FIRST_ID + 3)
+    return inputs | {"input_ids": ids, "mm_token_type_ids": kinds}

@@ -16,6 +16,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.engine import scheduler, service
+from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.runs import Run
 from mlx_qnext.engine.sampling import Sampler
 from mlx_qnext.engine.service import BusyError, Service
@@ -304,6 +305,10 @@ def test_the_service_tells_the_truth_about_its_engine(monkeypatch):
     monkeypatch.setattr(service, "_PROBE_SECONDS", 0.01)
     served = Service(lambda: qn.load("demo", dtype="float32"))
     assert ask(served).finish_reason == "stop" and served.fault() is None
+    with monkeypatch.context() as refusing:
+        refusing.setattr(Sampler, "record", lambda *_: checked_number("n", "", True, 0, 0))
+        assert isinstance(ask(served), qn.QNextError)
+    assert ask(served).usage.cached_tokens
     with monkeypatch.context() as broken:
         broken.setattr(KVCache, "append", lambda *_: 1 / 0)
         assert isinstance(ask(served, thinking=False), ZeroDivisionError)

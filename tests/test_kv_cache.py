@@ -85,7 +85,7 @@ class SlowReader:
                 0, 0, -1:
             ]
             marks.append(DeltaState(x, x))
-        return mx.zeros_like(x) * mx.isnan(x), HybridState((0,), tuple(marks[:1]), tuple(caches))
+        return mx.zeros_like(x) * mx.isnan(x), HybridState((0,), (0,), tuple(marks[:1]), tuple(caches))
 
     def logits(self, features):
         return features
@@ -93,7 +93,7 @@ class SlowReader:
 
 def test_a_step_that_is_submitted_ahead_does_not_copy_the_buffers():
     state = HybridState(
-        (0,), (), tuple((KVCache.empty(1, 64, mx.float32, 2**16),) for _ in range(2))
+        (0,), (0,), (), tuple((KVCache.empty(1, 64, mx.float32, 2**16),) for _ in range(2))
     )
     steps = Decoder(SlowReader(), mx.zeros(64), state, Sampler(Options(temperature=0), 64), 40)
     tokens = (token for token, _ in steps)

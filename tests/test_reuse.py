@@ -46,7 +46,7 @@ def test_only_what_differs_is_read(tiny_folder, tmp_path, template, thinking):
     def read(*messages):
         """The text that was processed, in which a byte is a token."""
         reply = chat_like_cold(engine, cold, messages, thinking=thinking)
-        tokens = engine._template.encode(messages, thinking=thinking).tokens
+        tokens = engine._prompter.template.encode(messages, thinking=thinking).tokens
         return engine.tokenizer.decode(tokens[reply.usage.cached_tokens :])
 
     first = [SYSTEM, user("one")]

@@ -207,7 +207,7 @@ def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, 
     )
     del engine.speculator.drafters
     # As raw tokens too, which is what reaches the state kept from inside the block.
-    prompt = [*engine._template.encode(messages, thinking=options["thinking"]).tokens, *ours.tokens]
+    prompt = [*engine._prompter.template.encode(messages, thinking=options["thinking"]).tokens, *ours.tokens]
     prompt += [whole[position], 7] if ending == "stop token" else [7]
     engine.model.reset()
     cached = engine.generate(prompt, max_tokens=1).usage.cached_tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from http.client import HTTPConnection
 from statistics import median
+from typing import Any
 from urllib.parse import urlsplit
 
 from mlx_qnext.bench.measure import GREEDY, Figures, Workload, random_prompt
@@ -55,7 +56,7 @@ def engine_steps(engine: DirectEngine, prompts: Sequence[list[int]]) -> Iterator
 def lone_request(engine: DirectEngine, workload: Workload) -> Figures:
     """Tokens per second of a whole streamed request, whose prompt has a snapshot."""
     prompt, count = random_prompt(workload.prompt, engine.model.vocab_size), 2 * workload.generated
-    options = GREEDY | {"max_tokens": count}
+    options: dict[str, Any] = GREEDY | {"max_tokens": count}
     body = json.dumps({"prompt": prompt, "stream": True, **options})
 
     def speed(ask: Callable[[], object]) -> float:

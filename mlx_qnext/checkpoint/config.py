@@ -7,7 +7,7 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.attention import AttentionHeads
 from mlx_qnext.kernels.experts import Routing
 from mlx_qnext.kernels.gated_delta import DeltaHeads
-from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig
+from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig, VisionConfig
 from mlx_qnext.model.rope import Rope, Yarn
 
 FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
@@ -84,6 +84,37 @@ def parse_config(config: dict[str, Any]) -> ModelConfig:
         conv_taps=_count(text, "linear_conv_kernel_dim", 4, least=2),
         norm_eps=_number(text, "rms_norm_eps", 1e-6),
         tied_head=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
+    )
+
+
+def parse_vision_config(config: dict[str, Any]) -> VisionConfig:
+    vision, text = _section(config, "vision_config"), parse_config(config)
+    if (activation := vision.get("hidden_act")) not in (None, "gelu_pytorch_tanh"):
+        raise QNextError(f"A vision tower with {activation!r} is not implemented. Send only text.")
+    match rope_settings(text_settings(config)).get("mrope_section", [11, 11, 10]):
+        case [int(), int(rows), int(columns)]:
+            ends = (
+                0,
+                3 * rows,
+                3 * columns,
+            )  # Pairs take the axes in turn, up to these.
+        case _:
+            raise QNextError(f"mrope_section must be three whole numbers. {_REMEDY}")
+    hidden, heads = _count(vision, "hidden_size", 1152), _count(vision, "num_heads", 16)
+    if hidden % (4 * heads):
+        raise QNextError(f"The vision tower's heads do not divide its width. {_REMEDY}")
+    return VisionConfig(
+        depth=_count(vision, "depth", 27),
+        hidden_size=hidden,
+        mlp_size=_count(vision, "intermediate_size", 4304),
+        heads=heads,
+        theta=_number(rope_settings(vision), "rope_theta"),
+        places=_count(vision, "num_position_embeddings", 2304),
+        patch=_count(vision, "patch_size", 16),
+        frames=_count(vision, "temporal_patch_size", 2),
+        merge=_count(vision, "spatial_merge_size", 2),
+        output_size=text.hidden_size,
+        axes=tuple(n % 3 if n < ends[n % 3] else 0 for n in range(text.rope.pairs)),
     )
 
 

@@ -1,6 +1,6 @@
 """Every tensor that a config calls for, under our names, with its unquantized shape."""
 
-from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig
+from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig, VisionConfig
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -23,6 +23,30 @@ def mtp_shapes(config: ModelConfig, layers: int) -> Shapes:
     layer = _layer(config, LayerConfig(attends=True, mlp=config.layers[-1].mlp), False)
     for index in range(layers):
         shapes |= _under(f"layers.{index}", layer)
+    return shapes
+
+
+def vision_shapes(config: VisionConfig) -> Shapes:
+    hidden, merged = config.hidden_size, config.hidden_size * config.merge**2
+    block: Shapes = {
+        "norm1": (hidden,),
+        "attn.qkv": (3 * hidden, hidden),
+        "attn.proj": (hidden, hidden),
+        "norm2": (hidden,),
+        "mlp.linear_fc1": (config.mlp_size, hidden),
+        "mlp.linear_fc2": (hidden, config.mlp_size),
+    }
+    modules: Shapes = {
+        "patch_embed.proj": (hidden, config.frames, config.patch, config.patch, 3),
+        "merger.norm": (hidden,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (config.output_size, merged),
+    }
+    for index in range(config.depth):
+        modules |= _under(f"blocks.{index}", block)
+    shapes: Shapes = {"pos_embed.weight": (config.places, hidden)}
+    for name, shape in modules.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     return shapes
 
 

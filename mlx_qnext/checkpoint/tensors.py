@@ -69,6 +69,23 @@ def open_stored(folder: Path) -> StoredTensors:
     return tensors
 
 
+class Unchanged:
+    """For weights that are read after loading: that their files are still the same."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._files = folder, weight_files(folder)
+        self._stamps = self._stamp()
+
+    def require(self) -> None:
+        with suppress(OSError):
+            if self._stamp() == self._stamps:
+                return
+        raise QNextError(f"The files in {self._folder} have changed or gone. Load the model again.")
+
+    def _stamp(self) -> list[tuple[int, int, int]]:
+        return [(x.st_ino, x.st_size, x.st_mtime_ns) for x in map(Path.stat, self._files)]
+
+
 def in_file(tensor: Stored, file: frozenset[str], find: Callable[[], Path], offset: int) -> Stored:
     """With rows from `offset` in the data of a safetensors file, for which `find` may wait."""
     width = tensor.shape[-1] if tensor.shape else 1

@@ -15,8 +15,9 @@ from mlx_qnext.checkpoint.defaults import Defaults
 from mlx_qnext.engine import sessions
 from mlx_qnext.engine.logprobs import piece_logprobs
 from mlx_qnext.engine.memory import MemoryPlan
-from mlx_qnext.engine.options import Options, checked_number, make_options
+from mlx_qnext.engine.options import Options, make_options
 from mlx_qnext.engine.prefill import PrefillCaps, caps_for, plan_prefill, prefill, run_plan
+from mlx_qnext.engine.prompts import TEMPLATE_OPTIONS, Prompt, Prompter
 from mlx_qnext.engine.pulling import pull
 from mlx_qnext.engine.replies import Replier
 from mlx_qnext.engine.requests import Progress, Request
@@ -25,9 +26,10 @@ from mlx_qnext.engine.runs import Run
 from mlx_qnext.engine.sampling import not_a_number
 from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sessions import Session, SessionWarning
+from mlx_qnext.engine.sight import Eyes
 from mlx_qnext.engine.snapshots import Snapshots, pack
 from mlx_qnext.engine.speculation import Speculator
-from mlx_qnext.errors import ContextError, QNextError
+from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import LanguageModel, State
 from mlx_qnext.text.guide import Guides
 from mlx_qnext.text.messages import plain_copy
@@ -39,14 +41,6 @@ from mlx_qnext.text.turns import turn_points
 Messages = Sequence[Mapping[str, Any]]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-_TEMPLATE_OPTIONS = (
-    "tools",
-    "thinking",
-    "reasoning_effort",
-    "preserve_thinking",
-    "continue_final_message",
-)
 
 
 def _in_turn(
@@ -75,6 +69,7 @@ class DirectEngine:
         blank_session: Session | None = None,
         identity: Callable[[], str] = secrets.token_hex,
         speculator: Speculator | None = None,
+        eyes: Eyes | None = None,
     ) -> None:
         """`identity` marks saved state as this model's. By default no state ever matches."""
         self.model = model
@@ -83,7 +78,7 @@ class DirectEngine:
         self.memory = memory
         self.speculator = speculator
         self.scheduler = Scheduler()
-        self._template = template
+        self._prompter = Prompter(tokenizer, template, model.vocab_size, model.context_length, eyes)
         self._sampling = defaults.sampling
         self._stop_tokens = defaults.stop_tokens | tokenizer.stop_tokens
         self._guides = Guides(tokenizer, template, self._stop_tokens, model.vocab_size)
@@ -118,22 +113,23 @@ class DirectEngine:
 
     def count_tokens(self, messages: Messages, **options: Any) -> int:
         """The length of a conversation's prompt, with these options of `stream`."""
-        template, _ = self._split(options)
-        return len(self._template.encode(messages, **template).tokens)
+        template, chosen = self._split(options)
+        return len(self._prompter.chat(messages, template, chosen.max_pixels).tokens)
 
     def chat_request(self, messages: Messages, /, **options: Any) -> Request:
         """What `stream` would run, checked and not yet submitted. It does no MLX work."""
         template, chosen = self._split(options)
-        prompt = self._template.encode(messages, **template)
-        tokens = self._checked(prompt.tokens, room=1)
-        return self._request(tokens, chosen, True, prompt.thinking, template.get("tools"))
+        prompt = self._prompter.chat(messages, template, chosen.max_pixels)
+        self._prompter.require_context(len(prompt.tokens) + 1)
+        return self._request(prompt, chosen, True, template.get("tools"))
 
     def text_request(
         self, prompt: str | Iterable[int], /, prompt_logprobs: bool = False, **options: Any
     ) -> Request:
         """The same for `generate`."""
         chosen = make_options(self._sampling, options, self.model.vocab_size)
-        return self._request(self._checked(prompt, room=1), chosen, scores=bool(prompt_logprobs))
+        tokens = self._prompter.raw(prompt, room=1)
+        return self._request(Prompt(tokens), chosen, scores=bool(prompt_logprobs))
 
     @_in_turn
     def forward(self, tokens: Iterable[int], sequence_id: Hashable = None) -> ForwardResult:
@@ -142,7 +138,7 @@ class DirectEngine:
         if isinstance(tokens, str):
             raise QNextError("forward takes token IDs. Use engine.tokenizer.encode(text).")
         held = state.lengths[0] if state else 0
-        ids = self._checked(tokens, room=held)
+        ids = self._prompter.raw(tokens, room=held)
         caps = self._make_room(held + len(ids), chunked=sequence_id is not None)
         try:
             logits, state = prefill(self.model, ids, caps, state or self.model.new_state(len(ids)))
@@ -170,7 +166,7 @@ class DirectEngine:
     @_in_turn
     def score(self, tokens: str | Iterable[int]) -> list[float]:
         """The log-probability of each token after the first."""
-        ids = self._checked(tokens)
+        ids = self._prompter.raw(tokens)
         scores: list[float] = []
         plan = plan_prefill(self._make_room(len(ids), chunked=True), len(ids) - 1)
         for piece, features, _ in run_plan(self.model, ids, plan, self.model.new_state(len(ids))):
@@ -186,7 +182,8 @@ class DirectEngine:
 
     def session(self, messages: Messages, options: Mapping[str, Any]) -> Session:
         """A conversation, with what `load` needs to make this engine again."""
-        return replace(self._blank_session, messages=[*map(dict, messages)], options=dict(options))
+        turns = [*map(dict, sessions.storable(messages))]
+        return replace(self._blank_session, messages=turns, options=dict(options))
 
     @_in_turn
     def save_session(
@@ -194,19 +191,19 @@ class DirectEngine:
     ) -> None:
         """Save a conversation with the options of `stream`, and the state that the engine has."""
         file, state_file = sessions.session_files(path)
-        template, _ = self._split(options | {"continue_final_message": None})
-        turns = plain_copy(messages, "messages")
+        template, chosen = self._split(options | {"continue_final_message": None})
+        turns = plain_copy(sessions.storable(messages), "messages")
         if not isinstance(turns, list):
             raise QNextError("messages is not a list. Pass the conversation's messages.")
         # One snapshot for the next question, and one for asking the last again, changed or not.
         probes = ([*turns[:end], {"role": "user", "content": "?"}] for end in (None, -2))
-        prompts = [pack(self._template.encode(probe, **template).tokens) for probe in probes]
+        prompts = [self._probe(probe, template, chosen.max_pixels) for probe in probes]
         kept = {s for prompt in prompts if (s := self._snapshots.longest(prompt))}
         along = sorted((s for s in kept if prompts[0].startswith(s.prefix)), key=lambda s: s.length)
         session = self.session(turns, options)
         sessions.require_replaceable(file)
         sessions.write_session(file, session)
-        sessions.write_state(state_file, session, self._identity(), self.model, along)
+        sessions.write_state(state_file, session, self._identify, self.model, along)
 
     @_in_turn
     def load_session(self, path: str | os.PathLike[str]) -> Session:
@@ -216,10 +213,21 @@ class DirectEngine:
             warnings.warn(notice, SessionWarning, stacklevel=2)
         _, file = sessions.session_files(path)
         room = min(self.memory.spare(1, 1), self.memory.snapshot_limit(math.inf))
-        if why := sessions.restore_state(file, self._identity(), self.model, self._snapshots, room):
+        if why := sessions.restore_state(file, self._identify, self.model, self._snapshots, room):
             notice = f"The session's saved state {why}, so its messages will be read again."
             warnings.warn(notice, SessionWarning, stacklevel=2)
         return session
+
+    def _probe(self, messages: Messages, template: dict[str, Any], max_pixels: int | None) -> bytes:
+        try:
+            return pack(self._prompter.chat(messages, template, max_pixels).tokens)
+        except QNextError:  # If only a picture has gone, the messages are still worth saving.
+            self._prompter.template.encode(messages, **template)
+            return b""
+
+    def _identify(self, tokens: Sequence[int]) -> str:
+        eyes = self._prompter.eyes if min(tokens, default=0) < 0 else None
+        return self._identity() + (eyes.tower.identity() if eyes else "")
 
     def _make_room(self, context: int, chunked: bool) -> PrefillCaps:
         """For a pass that uses no snapshots."""
@@ -229,47 +237,21 @@ class DirectEngine:
         self._snapshots.shrink(math.inf, self.memory.spare(context, chunk))
         return caps_for(self.model, chunk, chunked)
 
-    def _checked(self, prompt: str | Iterable[int], room: int = 0) -> list[int]:
-        """Valid token IDs that leave `room` positions of the context for other tokens."""
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode_prompt(prompt) if prompt else []
-        elif hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-            raise QNextError(
-                f"A prompt is text or a list of token IDs, not {type(prompt).__name__}."
-            )
-        last = self.model.vocab_size - 1
-        ids = [
-            token
-            if type(token) is int and 0 <= token <= last
-            else checked_number("A token ID", token, True, 0, last)
-            for token in prompt
-        ]
-        if not ids:
-            raise QNextError("The prompt is empty. Give some text, or at least one token.")
-        if (limit := self.model.context_length) and len(ids) + room > limit:
-            raise ContextError(
-                f"This needs {len(ids) + room:,} tokens of context, and the model has {limit:,}. "
-                "Shorten the prompt, or start a new conversation."
-            )
-        return ids
-
     def _split(self, options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
         """The template's options, and the reply's."""
-        template = {n: options[n] for n in _TEMPLATE_OPTIONS if options.get(n) is not None}
-        rest = {name: value for name, value in options.items() if name not in _TEMPLATE_OPTIONS}
+        template = {n: options[n] for n in TEMPLATE_OPTIONS if options.get(n) is not None}
+        rest = {name: value for name, value in options.items() if name not in TEMPLATE_OPTIONS}
         return template, make_options(self._sampling, rest, self.model.vocab_size)
 
     def _request(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         options: Options,
         chat: bool = False,
-        thinking: bool = False,
         tools: object = None,
         scores: bool = False,
     ) -> Request:
+        tokens, thinking, sight, memory = prompt.tokens, prompt.thinking, prompt.sight, self.memory
         guide = self._guides.make(
             response_format=options.response_format,
             tools=tools,
@@ -282,9 +264,14 @@ class DirectEngine:
         parser = ReplyParser(
             self.tokenizer, stop=options.stop, chat=chat, thinking=thinking, tools=callable_tools
         )
-        turns = turn_points(prompt, self.tokenizer, self._stop_tokens) if chat else ()
-        shared = self.model, self.memory, self._snapshots
-        run = Run(*shared, prompt, options, turns, self.speculator, guide, scores)
+        turns = turn_points(tokens, self.tokenizer, self._stop_tokens) if chat else []
+        if sight:
+            turns = sorted({*turns, sight.end})
+            memory = memory.with_tower(sight.eyes.memory(sight.largest + memory.chunk))
+        shared = self.model, memory, self._snapshots
+        run = Run(*shared, tokens, options, turns, self.speculator, guide, scores, sight)
+        if sight:
+            self.memory = memory.with_tower(sight.eyes.memory())
         return Request(run, Replier(run, options, parser, guide, self.tokenizer, self._stop_tokens))
 
     def _pull(self, request: Request, progress: Progress | None) -> Generator[Reply, None, None]:

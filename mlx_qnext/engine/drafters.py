@@ -74,7 +74,8 @@ class LookupDrafter:
     name = "lookup"
 
     def __init__(self, prompt: Sequence[int]) -> None:
-        self._text = "".join(map(chr, prompt))  # A token is a character, for `rfind`'s speed.
+        # A token is a character, for `rfind`'s speed. A picture's are negative.
+        self._text = "".join([chr(token) if token > 0 else "\0" for token in prompt])
         self._found = ""
 
     def offer(self, most: int) -> int:

@@ -24,6 +24,7 @@ class Footprint:
     query_heads: int = 0
     score_size: int = 0
     packable: bool = False  # `kv_bits` would make the keys and values smaller.
+    tower: int = 0  # Once there has been a picture.
 
     @property
     def per_draft(self) -> int:
@@ -38,7 +39,7 @@ class Footprint:
     def peak(self, context: int, chunk: int) -> int:
         """Less snapshots. A pass holds the recurrent state that it reads and the one it writes."""
         state = 2 * self.recurrent_state + round_up(context) * self.kv_per_token
-        return self.weights + state + self.scratch(context, chunk)
+        return self.weights + self.tower + state + self.scratch(context, chunk)
 
 
 def estimate(

@@ -21,6 +21,7 @@ from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.loader import build_head, build_model
 from mlx_qnext.checkpoint.lora import Adapter, adapted, open_adapter
 from mlx_qnext.checkpoint.tensors import open_stored
+from mlx_qnext.checkpoint.vision import TowerLoader
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine.depth import DepthPolicy, FixedDepth
 from mlx_qnext.engine.direct import DirectEngine
@@ -35,6 +36,7 @@ from mlx_qnext.engine.memory import (
 from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.engine.sessions import Session
+from mlx_qnext.engine.sight import Eyes
 from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.dispatch import Kernels
@@ -93,7 +95,7 @@ def load(
     lora = None if adapter is None else open_adapter(adapter)
     folder = locate(model)
     settings = read_config(folder)
-    speculator = None
+    speculator = eyes = None
     if family_of(settings):
         checkpoint = adapted(open_hybrid(settings, open_stored(folder)), lora)
         head, no_head = _head(checkpoint, settings, mtp) if depth != 0 else (None, None)
@@ -106,6 +108,8 @@ def load(
             checkpoint.identity.digest, [settings, str(hybrid.dtype), hybrid.kv_bits]
         )
         network: LanguageModel = hybrid
+        if checkpoint.parts.vision:
+            eyes = Eyes(folder, settings, hybrid.dtype, TowerLoader(folder, settings))
         if depth != 0:
             speculator = Speculator(hybrid, FixedDepth(depth) if depth else DepthPolicy(), no_head)
     elif settings["model_type"].endswith("_mtp"):
@@ -125,7 +129,8 @@ def load(
     loading = {key: value for key, value in (("dtype", dtype), ("kv_bits", kv_bits)) if value}
     loading |= {"adapter": lora.name} if lora else {}
     blank = Session([], {}, name, loading)
-    return DirectEngine(network, tokenizer, template, defaults, plan, blank, identity, speculator)
+    parts = network, tokenizer, template, defaults, plan
+    return DirectEngine(*parts, blank, identity, speculator, eyes)
 
 
 def checked_dtype(dtype: str | None) -> mx.Dtype | None:

@@ -5,7 +5,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import mlx.core as mx
@@ -40,6 +40,9 @@ class MemoryPlan:
             return math.inf
         chunk = min(self.chunk, _SMALLEST_CHUNK)
         return bisect_right(range(1, 2**31), 0.0, key=lambda tokens: -self.free(tokens, chunk))
+
+    def with_tower(self, size: int) -> "MemoryPlan":
+        return replace(self, footprint=replace(self.footprint, tower=size))
 
     def context_limit(self, context_length: int | None) -> float:
         """The lesser of what the budget holds and the model's own limit, if it has one."""

@@ -22,6 +22,7 @@ _RANGES = {
     "repetition_penalty": (False, 0.01, 100),
     "seed": (True, -math.inf, math.inf),
     "thinking_budget": (True, 0, math.inf),
+    "max_pixels": (True, 1, math.inf),
     "top_logprobs": (True, 0, 20),
 }
 
@@ -47,6 +48,7 @@ class Options:
     response_format: Mapping[str, Any] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    max_pixels: int | None = None
 
 
 def make_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_size: int) -> Options:

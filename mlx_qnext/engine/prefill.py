@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import mlx.core as mx
 
+from mlx_qnext.engine.sight import Sight
 from mlx_qnext.model.interface import LanguageModel, State
 
 DEFAULT_CHUNK = 2048
@@ -56,11 +58,18 @@ def plan_prefill(
 
 
 def run_plan(
-    model: LanguageModel, tokens: Sequence[int], plan: Sequence[range], state: State
+    model: Any,
+    tokens: Sequence[int],
+    plan: Sequence[range],
+    state: State,
+    sight: Sight | None = None,
 ) -> Iterator[tuple[range, mx.array, State]]:
     """Each piece, with its features [T, ...] and the state after it. Features stay unevaluated."""
     for piece in plan:
-        features, state = model(mx.array([tokens[piece.start : piece.stop]]), state)
+        if glimpse := sight and sight.glimpse(tokens, piece):
+            features, state = model.see(glimpse, state)
+        else:
+            features, state = model(mx.array([tokens[piece.start : piece.stop]]), state)
         yield piece, features[0], state
         # Unread features would pin the KV buffer, and the next piece would copy it.
         del features

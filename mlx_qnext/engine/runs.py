@@ -14,6 +14,7 @@ from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.prefill import caps_for, plan_prefill, release_scratch, run_plan
 from mlx_qnext.engine.results import Logprob
 from mlx_qnext.engine.sampling import Sampler
+from mlx_qnext.engine.sight import Sight
 from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots, pack
 from mlx_qnext.engine.speculation import Drafting, Speculator
 from mlx_qnext.model.interface import LanguageModel, State
@@ -49,6 +50,7 @@ class Run:
         speculator: Speculator | None = None,
         guide: Guide | None = None,
         scores_prompt: bool = False,
+        sight: Sight | None = None,
     ) -> None:
         self.model, self.memory, self.prompt = model, memory, prompt
         self.chunk = memory.chunk_for(len(prompt) + 1)
@@ -58,7 +60,7 @@ class Run:
         self.prompt_logprobs: list[Logprob] = []
         self.decoder: Decoder | None = None
         self._snapshots, self._options, self._turns, self._guide = snapshots, options, turns, guide
-        self._scores_prompt = scores_prompt
+        self._scores_prompt, self._sight = scores_prompt, sight
         wanted = math.inf if options.max_tokens is None else options.max_tokens
         self._limit = min(wanted, memory.context_limit(model.context_length) - len(prompt))
         self._reply: list[int] = []
@@ -105,7 +107,8 @@ class Run:
             return 0
         caps = caps_for(self.model, min(self.chunk, most), True)
         plan = plan_prefill(caps, self.length, self.length - self.unread, self._turns)[:1]
-        for piece, features, state in run_plan(self.model, prefill.tokens, plan, prefill.state):
+        passes = run_plan(self.model, prefill.tokens, plan, prefill.state, self._sight)
+        for piece, features, state in passes:
             prefill.state = state
             if self._scores_prompt and not self._reply:
                 top = self._options.top_logprobs
@@ -140,6 +143,8 @@ class Run:
 
     def release(self) -> None:
         self.decoder = self._prefill = self._state = None
+        if self._sight:
+            self._sight.release()
 
     def _resume(self) -> _Prefill:
         tokens = [*self.prompt, *self._reply]

@@ -43,7 +43,7 @@ class Service:
         self._max_queue = checked_number("max_queue", max_queue, True, 0, 100_000)
         self._door, self._wake = threading.Lock(), threading.Event()
         self._open: list[Request] = []
-        self._closed = self._suspect = False
+        self._closed = self._suspect = self._tainted = False
         self._fault: str | None = None
         self._busy_since: float | None = None
         self._snapshot_bytes = self._active_bytes = 0
@@ -56,7 +56,9 @@ class Service:
         """`deliver` is called from the engine's thread, with each piece or with one error."""
 
         def watched(item: Reply | Exception) -> None:
-            self._suspect |= isinstance(item, Exception)
+            if isinstance(item, Exception):
+                self._tainted |= not isinstance(item, QNextError)
+                self._suspect = True
             deliver(item)
 
         with self._door:
@@ -127,17 +129,19 @@ class Service:
             before = len(scheduler.running)
             worked = scheduler.step()
         if self._suspect:
-            self._suspect, self._fault = False, _probe(engine)
+            tainted, self._suspect, self._tainted = self._tainted, False, False
+            self._fault = _probe(engine, tainted)
         if not worked or len(scheduler.running) != before:
             self._snapshot_bytes, self._active_bytes = engine.snapshot_bytes, mx.get_active_memory()
         self._busy_since = None
         return worked
 
 
-def _probe(engine: DirectEngine) -> str | None:
-    """After a failure: whether one token still runs. Snapshots may hold the failed work."""
+def _probe(engine: DirectEngine, tainted: bool) -> str | None:
+    """After a failure: whether one token still runs. If `tainted`, snapshots may hold its work."""
     try:
-        engine.clear_snapshots()
+        if tainted:
+            engine.clear_snapshots()
         engine.forward([0])
     except Exception as error:
         return f"the model does not run ({first_line(error)})"

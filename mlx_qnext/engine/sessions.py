@@ -6,7 +6,7 @@ The state names its own model and tokens, so neither file has to trust the other
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,17 +14,23 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.files import read_text
+from mlx_qnext.checkpoint.files import read_text, user_path
 from mlx_qnext.checkpoint.private import write_private
 from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots, pack, unpack
 from mlx_qnext.engine.state_file import read_tree, write_tree
 from mlx_qnext.errors import QNextError
+from mlx_qnext.media.sources import data_url
 from mlx_qnext.model.interface import LanguageModel
 from mlx_qnext.text.messages import Json, normalize_messages, plain_copy
+from mlx_qnext.text.parts import Medium, with_sources
 
 FORMAT_KEY, FORMAT_VERSION = "mlx_qnext_session", 1
 # JSON leaves these as they are; a terminal would obey them, or UTF-8 cannot hold them.
 _UNSAFE = re.compile("[\x7f-\x9f\ud800-\udfff]")
+_URL = re.compile(r"\s*(data:|\w+://)", re.IGNORECASE)
+
+# From a state's tokens to what marks it as one model's.
+Identify = Callable[[Sequence[int]], str]
 
 
 class SessionWarning(UserWarning):
@@ -44,6 +50,17 @@ class Session:
         document = {FORMAT_KEY: FORMAT_VERSION, **plain_copy(vars(self), "the session")}
         text = json.dumps(document, indent=2, ensure_ascii=False)
         return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
+def storable(messages: Any) -> Any:
+    """With each picture as text: a path from the root, or a data URL."""
+
+    def as_text(medium: Medium) -> object:
+        if not isinstance(source := medium[1], str | os.PathLike):
+            return data_url(source) if hasattr(source, "getexif") else source  # type: ignore[arg-type]
+        return source if _URL.match(str(source)) else str(user_path(source).absolute())
+
+    return with_sources(messages, as_text)
 
 
 def session_files(path: str | os.PathLike[str]) -> tuple[Path, Path]:
@@ -84,21 +101,22 @@ def read_session(path: str | os.PathLike[str]) -> tuple[Session, str]:
 
 
 def write_state(
-    file: Path, session: Session, identity: str, model: LanguageModel, kept: Sequence[Snapshot]
+    file: Path, session: Session, identity: Identify, model: LanguageModel, kept: Sequence[Snapshot]
 ) -> None:
     """`kept` lie along one conversation, shortest first."""
+    tokens = unpack(kept[-1].prefix) if kept else []
     tree = {
         FORMAT_KEY: FORMAT_VERSION,
-        "identity": identity,
+        "identity": identity(tokens),
         "session": session.to_json(),
-        "tokens": mx.array(unpack(kept[-1].prefix) if kept else [], mx.int32),
+        "tokens": mx.array(tokens, mx.int32),
         "states": model.export_states([snapshot.state for snapshot in kept]) if kept else None,
     }
     write_tree(file, tree)
 
 
 def restore_state(
-    file: Path, identity: str, model: LanguageModel, snapshots: Snapshots, room: float
+    file: Path, identity: Identify, model: LanguageModel, snapshots: Snapshots, room: float
 ) -> str | None:
     """Add the file's states to `snapshots`, or say why not. They may take `room` bytes."""
     try:
@@ -111,11 +129,11 @@ def restore_state(
         return "is damaged"
     if tree.get(FORMAT_KEY) != FORMAT_VERSION:
         return "is from a newer mlx-qnext"
-    if tree["identity"] != identity:
+    tokens = tree["tokens"].tolist()
+    if tree["identity"] != identity(tokens):
         return "is from another model, quantization, dtype or kv_bits"
     if size > room:
         return "does not fit in the memory for snapshots"
-    tokens = tree["tokens"].tolist()
     snapshots.shrink(room - size, room - size)
     snapshots.begin(pack(tokens), ())
     for state in model.import_states(tree["states"]) if tokens else ():

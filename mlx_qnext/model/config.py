@@ -34,3 +34,18 @@ class ModelConfig:
     conv_taps: int
     norm_eps: float
     tied_head: bool
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    depth: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    theta: float
+    places: int  # Learned positions, in a square.
+    patch: int  # A patch's side in pixels.
+    frames: int  # In a patch.
+    merge: int  # A token's side in patches.
+    output_size: int
+    axes: tuple[int, ...]  # For each RoPE pair of the language model: time, row or column.

@@ -1,7 +1,7 @@
 """The one graph behind Qwen3-Next and Qwen3.5, dense and MoE."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +15,17 @@ from mlx_qnext.model.rewind import Rewind
 from mlx_qnext.model.rows import Rows
 from mlx_qnext.model.stack import Stack
 from mlx_qnext.model.state import DeltaState, HeadState, HybridState
+
+
+@dataclass(frozen=True)
+class Glimpse:
+    """A piece of one prompt, `tokens` [1, T], whose `rows` [N] take `embeddings` [N, hidden]."""
+
+    tokens: mx.array
+    rows: mx.array
+    embeddings: mx.array
+    positions: mx.array  # [1, T, pairs]
+    following: int  # The position of text that comes next.
 
 
 class HybridModel:
@@ -50,6 +61,7 @@ class HybridModel:
         stack = self._stack
         return HybridState(
             (0,) * rows,
+            (0,) * rows,
             tuple(mixer.new_state(rows, self.dtype) for mixer in stack.recurrent),
             tuple(tuple(cache(stack, n) for _ in range(rows)) for n in range(len(stack.attention))),
             HeadState(cache(self.mtp.stack, 0)) if self.mtp and rows == 1 else None,
@@ -59,6 +71,18 @@ class HybridModel:
         """tokens [B, T] -> the final norm's output [B, T, hidden], and the next state."""
         features, after = self._run(tokens, state, stepwise=tokens.shape[1] == 1)
         return features, replace(after, head=self._head_after(state.head, tokens, features))
+
+    def see(self, glimpse: Glimpse, state: HybridState) -> tuple[mx.array, HybridState]:
+        """A call, for a piece that has pictures in it."""
+        tokens, length = glimpse.tokens, state.lengths[0] + glimpse.tokens.shape[1]
+        x = self._embed(tokens)
+        x[0, glimpse.rows] = glimpse.embeddings.astype(self.dtype)
+        features, recurrent, caches = self._stack(
+            x, glimpse.positions, state.recurrent, state.caches, stepwise=tokens.shape[1] == 1
+        )
+        head = self._head_after(state.head, tokens, features)
+        lag = length - glimpse.following
+        return features, HybridState((length,), (lag,), recurrent, caches, head)
 
     def step_rows(self, tokens: mx.array, rows: Rows) -> tuple[mx.array, Rows]:
         """One token for each of several sequences, [B, 1]."""
@@ -84,7 +108,12 @@ class HybridModel:
         return {
             "kv": [_filled(cache) for (cache,) in states[-1].caches],
             "at": [
-                {"length": state.lengths[0], "recurrent": state.recurrent, "head": head(state.head)}
+                {
+                    "length": state.lengths[0],
+                    "lag": state.lags[0],
+                    "recurrent": state.recurrent,
+                    "head": head(state.head),
+                }
                 for state in states
             ],
             "head": self.mtp and self.mtp.identity(),
@@ -106,6 +135,7 @@ class HybridModel:
         return [
             HybridState(
                 (saved["length"],),
+                (saved.get("lag", 0),),
                 tuple(DeltaState(*arrays) for arrays in saved["recurrent"]),
                 tuple((KVCache(buffer, saved["length"]),) for buffer in buffers),
                 head(saved),
@@ -132,12 +162,15 @@ class HybridModel:
     def _run(
         self, tokens: mx.array, state: HybridState, stepwise: bool, awaited: bool = False
     ) -> tuple[mx.array, HybridState]:
-        x = self.embedding.take_rows(tokens).dense().astype(self.dtype)
+        starts = [length - lag for length, lag in zip(state.lengths, state.lags, strict=True)]
         features, recurrent, caches = self._stack(
-            x, state.lengths, state.recurrent, state.caches, stepwise, awaited
+            self._embed(tokens), starts, state.recurrent, state.caches, stepwise, awaited
         )
         lengths = tuple(length + tokens.shape[1] for length in state.lengths)
-        return features, HybridState(lengths, recurrent, caches)
+        return features, HybridState(lengths, state.lags, recurrent, caches)
+
+    def _embed(self, tokens: mx.array) -> mx.array:
+        return self.embedding.take_rows(tokens).dense().astype(self.dtype)
 
 
 def _filled(cache: KVCache) -> list[mx.array]:

@@ -14,7 +14,7 @@ class Rewind:
     ) -> None:
         self._tokens, self._features, self._head = tokens, features, head
         self._start = after.lengths[0] - tokens.shape[1]
-        self._recurrent = after.recurrent
+        self._lags, self._recurrent = after.lags, after.recurrent
         # Not the caches: while one was alive, writing over the rejected part would copy.
         self._buffers = [cache.buffer for (cache,) in after.caches]
 
@@ -27,6 +27,7 @@ class Rewind:
         ]
         return HybridState(
             (length,),
+            self._lags,
             tuple(DeltaState(*pair) for pair in recurrent),
             tuple((KVCache(buffer, length),) for buffer in self._buffers),
             self._head and self._head.after(self._tokens[:, :count], self._features[:, :count]),

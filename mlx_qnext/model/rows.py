@@ -26,7 +26,8 @@ class Rows:
         )
         caches = (sum(layer, ()) for layer in zip(*(s.caches for s in states), strict=True))
         lengths = sum((state.lengths for state in states), ())
-        joined = HybridState(lengths, tuple(recurrent), tuple(caches))
+        lags = sum((state.lags for state in states), ())
+        joined = HybridState(lengths, lags, tuple(recurrent), tuple(caches))
         return cls(joined, sum((part.heads for part in parts), ()))
 
     def between(self, start: int, stop: int) -> "Rows":
@@ -35,7 +36,8 @@ class Rows:
         recurrent = (DeltaState(window[some], memory[some]) for window, memory in state.recurrent)
         caches = tuple(layer[some] for layer in state.caches)
         head = self.heads[start] if stop == start + 1 else None
-        return Rows(HybridState(state.lengths[some], (*recurrent,), caches, head), self.heads[some])
+        part = HybridState(state.lengths[some], state.lags[some], (*recurrent,), caches, head)
+        return Rows(part, self.heads[some])
 
     def row(self, index: int) -> HybridState:
         return self.between(index, index + 1).state

@@ -30,13 +30,15 @@ class Stack:
     def __call__(
         self,
         x: mx.array,
-        starts: Sequence[int],
+        starts: Sequence[int] | mx.array,
         recurrent: Sequence[DeltaState],
         caches: Caches,
         stepwise: bool,
         awaited: bool = False,
     ) -> tuple[mx.array, tuple[DeltaState, ...], Caches]:
         """x [B, T, hidden], at positions from `starts` -> the same shape, and the next states.
+
+        `starts` may also be every position, for each pair of RoPE: [B, T, pairs].
 
         A `stepwise` pass is short, and keeps the recurrent state after every token. The first of
         each shape runs as written, which checks its kernels; later ones are compiled. An `awaited`
@@ -73,8 +75,10 @@ class Stack:
         (*_, keys_values), _ = self._spans[0]([x], angles, [], False, None)
         return cache.append(keys_values)
 
-    def _angles(self, starts: Sequence[int], count: int) -> mx.array:
-        if len(starts) == 1:
+    def _angles(self, starts: Sequence[int] | mx.array, count: int) -> mx.array:
+        if isinstance(starts, mx.array):
+            positions = starts
+        elif len(starts) == 1:
             positions = mx.arange(starts[0], starts[0] + count, dtype=mx.float32)[None, :, None]
         else:
             positions = mx.array([[[float(start + t)] for t in range(count)] for start in starts])

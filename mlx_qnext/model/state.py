@@ -39,9 +39,13 @@ class HeadState:
 
 @dataclass(frozen=True)
 class HybridState:
-    """A batch of sequences: each one's length, then the state of each mixer in layer order."""
+    """A batch of sequences: each one's length, then the state of each mixer in layer order.
+
+    A row's next position is its length less its lag: a picture has fewer positions than tokens.
+    """
 
     lengths: tuple[int, ...]
+    lags: tuple[int, ...]
     recurrent: tuple[DeltaState, ...]
     caches: tuple[tuple[KVCache, ...], ...]  # One per attention layer and row.
     head: HeadState | None = None

@@ -6,7 +6,7 @@ from mlx_qnext.engine.results import Reply
 from mlx_qnext.server.body import objects, optional, pick, refuse, unsupported
 from mlx_qnext.server.choices import LEAST_LOGPROB, Choices, usage
 from mlx_qnext.server.exchange import Events
-from mlx_qnext.server.prompts import SAMPLING, Served, image_part, text_part
+from mlx_qnext.server.prompts import SAMPLING, Served, media_part, text_part
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.reply import ToolCall
 
@@ -97,7 +97,9 @@ def _part(part: Json) -> Json:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text_part(text)
         case {"type": "image_url", "image_url": {"url": url} | url}:
-            return image_part(url)
+            return media_part(url)
+        case {"type": "video_url", "video_url": {"url": url} | url}:
+            return media_part(url, "video")
     raise unsupported("content", part)
 
 

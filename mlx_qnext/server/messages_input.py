@@ -7,7 +7,7 @@ from mlx_qnext.server.body import objects, optional, pick, refuse, required, uns
 from mlx_qnext.server.prompts import (
     SAMPLING,
     function_tool,
-    image_part,
+    media_part,
     paragraphs,
     require_own_tools,
     text_part,
@@ -102,9 +102,9 @@ def _content(blocks: list[Json]) -> list[Json]:
             case {"type": "text", "text": str(text)}:
                 parts.append(text_part(text))
             case {"type": "image", "source": {"media_type": str(kind), "data": str(data)}}:
-                parts.append(image_part(f"data:{kind};base64,{data}"))
+                parts.append(media_part(f"data:{kind};base64,{data}"))
             case {"type": "image"}:
-                parts.append(image_part(None))
+                parts.append(media_part(None))
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 parts += [*_labels(block, "title", "context"), text_part(text)]
             case {"type": "document", "source": {"type": "content"} as source}:

@@ -13,7 +13,7 @@ from mlx_qnext.text.messages import Json
 # The options of the Python interface that every API takes, under the same names.
 SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "max_pixels"),
 )
 # Tokenizing takes about a second a megabyte, so text that cannot fit is refused by its length.
 MAX_CHARACTERS_PER_TOKEN = 16
@@ -37,7 +37,7 @@ class Served:
     def count_tokens(self, messages: list[Json], options: Json) -> int:
         """A client counts in order to shorten, so this goes well past the context."""
         self._check_length(_characters([messages, options]), 2 * self.engine.context_limit)
-        names = ("tools", "thinking", "reasoning_effort", "preserve_thinking")
+        names = ("tools", "thinking", "reasoning_effort", "preserve_thinking", "max_pixels")
         template = pick(self._chosen(options), *names, "continue_final_message")
         return self.engine.count_tokens(_in_call_order(messages), **template)
 
@@ -66,10 +66,10 @@ def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def image_part(url: Any) -> Json:
+def media_part(url: Any, kind: str = "image") -> Json:
     if not isinstance(url, str) or not url.startswith("data:"):
-        raise QNextError("This server opens no URLs, paths or file IDs. Send images inline.")
-    return {"type": "image_url", "image_url": {"url": url}}
+        raise QNextError(f"This server opens no URLs, paths or file IDs. Send the {kind} inline.")
+    return {"type": kind, kind: url}
 
 
 def paragraphs(parts: list[Json]) -> list[Json]:
@@ -98,7 +98,9 @@ def require_own_tools(offered: list[Json], kept: list[Json]) -> None:
 def _characters(value: Any) -> int:
     """In all of its text. An image takes tokens by its pixels, not by its length."""
     if isinstance(value, dict):
-        return sum(len(key) + _characters(value[key]) for key in value if key != "image_url")
+        return sum(
+            len(key) + _characters(value[key]) for key in value if key not in ("image", "video")
+        )
     if isinstance(value, list):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 1

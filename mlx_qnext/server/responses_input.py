@@ -7,7 +7,7 @@ from mlx_qnext.server.body import objects, optional, pick, refuse, required, uns
 from mlx_qnext.server.prompts import (
     SAMPLING,
     function_tool,
-    image_part,
+    media_part,
     paragraphs,
     require_own_tools,
     text_part,
@@ -130,7 +130,7 @@ def _content(item: Json, name: str) -> list[Json]:
             case {"type": "refusal", "refusal": str(text)}:
                 parts.append(text_part(text))
             case {"type": "input_image"} if item.get("role") != "assistant":
-                parts.append(image_part(part.get("image_url")))
+                parts.append(media_part(part.get("image_url")))
             case _:
                 raise unsupported("content", part)
     return paragraphs(parts)

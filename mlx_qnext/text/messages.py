@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from mlx_qnext.errors import QNextError
+from mlx_qnext.text.parts import kind_of
 
 Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA = ("image", "video", "audio")
 
 
 def normalize_messages(messages: object) -> list[Json]:
-    """A copy in which content is a string and the arguments of tool calls are dicts."""
+    """A copy in which content is a string, unless it has media, and calls' arguments are dicts."""
     items = plain_copy(messages, "messages")
     if not isinstance(items, list) or not items:
         raise QNextError(
@@ -22,7 +22,7 @@ def normalize_messages(messages: object) -> list[Json]:
         )
     result = [_message(item, f"messages[{i}]") for i, item in enumerate(items)]
     asked = [message["content"] for message in result if message["role"] == "user"]
-    if asked and not any(text.strip() for text in asked):
+    if asked and not any(isinstance(text, list) or text.strip() for text in asked):
         raise QNextError("The user's message is empty. Write something for the model to answer.")
     return result
 
@@ -78,6 +78,8 @@ def _message(item: object, where: str) -> Json:
     if message["role"] == "developer":
         message["role"] = "system"
     message["content"] = _content(message.get("content", ""), where)
+    if isinstance(message["content"], list) and message["role"] not in ("user", "tool"):
+        raise QNextError(f"{where} has a picture. Put it in a user's or a tool's message.")
     reasoning = message.get("reasoning_content", message.get("reasoning", message.get("thinking")))
     if reasoning is not None:
         if not isinstance(reasoning, str):
@@ -91,21 +93,23 @@ def _message(item: object, where: str) -> Json:
     return message
 
 
-def _content(content: object, where: str) -> str:
+def _content(content: object, where: str) -> str | list[Json]:
+    """Neighbouring texts are joined, so that no control token is spelled across two."""
     if isinstance(content, str):
         return content
-    texts = []
+    parts: list[Json] = [{"type": "text", "text": ""}]
     for part in content if isinstance(content, list) else [None]:
         fields = part if isinstance(part, dict) else {}
-        if medium := next((m for m in _MEDIA if m in str(fields.get("type", [*fields]))), None):
-            raise QNextError(f"{where} has {medium} input, which isn't supported yet. Send text.")
-        if not isinstance(fields.get("text"), str):
+        if kind := kind_of(fields):
+            parts += [{"type": kind}, {"type": "text", "text": ""}]
+        elif isinstance(fields.get("text"), str):
+            parts[-1]["text"] += fields["text"]
+        else:
             raise QNextError(
-                f"The content of {where} is not text. "
+                f"The content of {where} is not text, an image or a video. "
                 'Pass a string, or a list of parts like {"type": "text", "text": "Hi"}.'
             )
-        texts.append(fields["text"])
-    return "".join(texts)
+    return parts if len(parts) > 1 else parts[0]["text"]
 
 
 def _call(call: Any, where: str) -> Json:

@@ -58,8 +58,8 @@ class Server:
 
 
 @contextmanager
-def started(max_batch=16, max_queue=256, **options):
-    service = Service(lambda: qn.load("demo", dtype="float32"), max_batch, max_queue)
+def started(max_batch=16, max_queue=256, model="demo", **options):
+    service = Service(lambda: qn.load(model, dtype="float32"), max_batch, max_queue)
     with (
         closing(service),
         serving(service, "demo", defaults={"temperature": 0}, **options) as url,

@@ -194,7 +194,7 @@ def test_users_text_stays_text(name, text):
         ([say("user", 3)], {}, "not text"),
         ([say("user", b"Hi")], {}, "bytes"),
         ([say("user", "\ud800")], {}, "Unicode"),
-        ([say("user", [{"type": "image_url", "image_url": {}}])], {}, "image .* supported yet"),
+        ([say("user", [{"type": "input_audio"}])], {}, "not text, an image or a video"),
         ([say("user", [{"video": "a.mp4"}])], {}, "video .* supported yet"),
         ([*HI, say("assistant", "", reasoning=3)], {}, "reasoning"),
         ([*HI, say("assistant", "", tool_calls="f")], {}, "not a list"),

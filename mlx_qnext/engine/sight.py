@@ -1,0 +1,178 @@
+"""Images and video in a prompt.
+
+In a prompt's tokens, a picture's are negative numbers drawn from its pixels. So snapshots and
+sessions, which compare tokens, tell one picture from another and reuse the same one.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_qnext.checkpoint.config import parse_vision_config
+from mlx_qnext.checkpoint.shapes import vision_shapes
+from mlx_qnext.errors import ContextError, QNextError
+from mlx_qnext.media.clip import Clip
+from mlx_qnext.media.reader import MediaReader
+from mlx_qnext.model.config import VisionConfig
+from mlx_qnext.model.hybrid import Glimpse
+from mlx_qnext.text.parts import Medium
+from mlx_qnext.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from mlx_qnext.model.vision import VisionTower
+
+
+@dataclass(frozen=True, eq=False)
+class _Slice:
+    """An image, or two frames of a video, at `tokens` in the prompt."""
+
+    clip: Clip
+    index: int
+    tokens: range
+    pad: int
+
+
+class Eyes:
+    """One engine's way from media to prompts. Nothing is read or checked until the first."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: dict[str, Any],
+        dtype: mx.Dtype,
+        load: Callable[[mx.Dtype], "VisionTower"],
+    ) -> None:
+        self._folder, self._settings, self._dtype, self._load = folder, settings, dtype, load
+
+    @cached_property
+    def config(self) -> VisionConfig:
+        return parse_vision_config(self._settings)
+
+    @cached_property
+    def tower(self) -> "VisionTower":
+        return self._load(self._dtype)
+
+    @cached_property
+    def _reader(self) -> MediaReader:
+        return MediaReader(self._folder, self.config.patch, self.config.merge, self.config.frames)
+
+    def memory(self, tokens: int = 0) -> int:
+        """The tower's bytes, with two blocks' temporaries for a pass that makes `tokens`."""
+        config = self.config
+        scratch = 2 * tokens * config.merge**2 * (16 * config.hidden_size + 2 * config.mlp_size)
+        return (sum(map(math.prod, vision_shapes(config).values())) + scratch) * self._dtype.size
+
+    def look(
+        self,
+        prompt: Sequence[int],
+        media: Sequence[Medium],
+        tokenizer: Tokenizer,
+        max_pixels: int | None,
+        limit: int,
+    ) -> "Sight":
+        """`prompt` has one pad token for each of the `media`. It does no MLX work."""
+        pads = [tokenizer.token_id(f"<|{kind}_pad|>") for kind, _ in media]
+        places = [n for n, token in enumerate(prompt) if token in pads]
+        start, end = (tokenizer.token_id(f"<|vision_{edge}|>") for edge in ("start", "end"))
+        if [[*prompt[n - 1 : n + 2]] for n in places] != [[start, pad, end] for pad in pads]:
+            raise QNextError(
+                "The model's chat template or tokenizer has no place for these images or videos. "
+                "Use those that the model was published with."
+            )
+        tokens: list[int] = []
+        slices, done, cell = [], 0, self.config.patch * self.config.merge
+        for place, (kind, source) in zip(places, media, strict=True):
+            clip = self._reader.read(kind, source, max_pixels)
+            count, _, height, width, _ = clip.frames.shape
+            tokens += prompt[done : place - 1]
+            for index in range(count):
+                if clip.seconds is not None:
+                    tokens += tokenizer.encode(f"<{clip.seconds[index]:.1f} seconds>")
+                drawn, first = _drawn(clip, index, height * width // cell**2), len(tokens) + 1
+                slices.append(_Slice(clip, index, range(first, first + len(drawn)), prompt[place]))
+                tokens += [prompt[place - 1], *drawn, prompt[place + 1]]
+            done = place + 2
+            if len(tokens) > limit:
+                raise ContextError(
+                    f"The images and videos take more than the context's {limit:,} tokens. "
+                    "Send fewer, or lower max_pixels."
+                )
+        return Sight(self, [*tokens, *prompt[done:]], slices)
+
+
+class Sight:
+    """One prompt's pictures. Each is encoded when a piece of the prefill reaches it."""
+
+    def __init__(self, eyes: Eyes, tokens: list[int], slices: list[_Slice]) -> None:
+        self.tokens = tokens
+        self.end = slices[-1].tokens.stop + 1  # Where another question about them would differ.
+        self.largest = max(len(each.tokens) for each in slices)
+        self.eyes, self._slices = eyes, slices
+        self._encoded: dict[_Slice, mx.array] = {}  # One that goes on into the next piece.
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """[tokens + 1, 3]: time, row and column. Text goes on from the highest before it."""
+        runs, done, position = [], 0, 0
+        cell = self.eyes.config.patch * self.eyes.config.merge
+        for each in self._slices:
+            runs.append(_text_positions(position, each.tokens.start - done))
+            position, done = position + each.tokens.start - done, each.tokens.stop
+            grid = [1, *(size // cell for size in each.clip.frames.shape[2:4])]
+            runs.append(position + np.indices(grid).reshape(3, -1).T)
+            position += max(grid)
+        return np.concatenate([*runs, _text_positions(position, len(self.tokens) + 1 - done)])
+
+    def glimpse(self, tokens: Sequence[int], piece: range) -> Glimpse | None:
+        """For a `piece` of `tokens`, which start with the prompt's, if it has part of a picture."""
+        met = [s for s in self._slices if s.tokens[0] < piece.stop and piece.start < s.tokens.stop]
+        if not met:
+            return None
+        self._encode([each for each in met if each not in self._encoded])
+        ids, embeddings = np.array(tokens[piece.start : piece.stop], np.int32), []
+        rows = np.flatnonzero(ids < 0).astype(np.uint32)
+        for each in met:
+            first, stop = max(piece.start, each.tokens.start), min(piece.stop, each.tokens.stop)
+            ids[first - piece.start : stop - piece.start] = each.pad
+            embeddings.append(self._encoded[each][first - each.tokens[0] : stop - each.tokens[0]])
+        self._encoded = {s: x for s, x in self._encoded.items() if piece.stop in s.tokens}
+        known = self.positions[piece.start : piece.stop + 1]
+        reply = _text_positions(known[-1, 0] + 1, len(piece) + 1 - len(known))
+        positions = np.concatenate([known, reply])
+        by_pair = positions[:-1, self.eyes.config.axes].astype(np.float32)
+        return Glimpse(
+            mx.array(ids)[None],
+            mx.array(rows),
+            mx.concatenate(embeddings),
+            mx.array(by_pair)[None],
+            int(positions[-1, 0]),
+        )
+
+    def release(self) -> None:
+        self._encoded = {}
+
+    def _encode(self, slices: list[_Slice]) -> None:
+        for _, run in groupby(slices, lambda each: id(each.clip)):
+            clip = (together := list(run))[0].clip
+            frames = mx.array(clip.frames[[each.index for each in together]])
+            pixels = (frames / 255 - mx.array(clip.mean)) / mx.array(clip.std)
+            mx.eval(encoded := list(self.eyes.tower(pixels)))
+            self._encoded |= zip(together, encoded, strict=True)
+
+
+def _drawn(clip: Clip, index: int, count: int) -> list[int]:
+    seed = clip.digest + repr((index, clip.mean, clip.std)).encode()
+    words = np.frombuffer(hashlib.shake_128(seed).digest(4 * count), "<i4")
+    return (words | np.int32(-(2**31))).tolist()
+
+
+def _text_positions(first: int, count: int) -> np.ndarray:
+    return np.arange(first, first + count)[:, None].repeat(3, axis=1)
