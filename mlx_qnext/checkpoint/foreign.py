@@ -8,11 +8,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_qnext.checkpoint.config import text_settings
 from mlx_qnext.checkpoint.files import read_json
-from mlx_qnext.checkpoint.lora import Adapter
+from mlx_qnext.checkpoint.lora import Adapter, adapt_module
 from mlx_qnext.checkpoint.tensors import open_tensors
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.adapter import MlxLmModel
@@ -40,6 +40,18 @@ def open_foreign(folder: Path, settings: dict[str, Any]) -> tuple[Any, dict[str,
         ) from error
 
 
+def open_merged(
+    folder: Path, settings: dict[str, Any], adapter: Adapter | None
+) -> tuple[Any, dict[str, Any]]:
+    """As `open_foreign`, with the adapter added to its matrices, which are then unquantized."""
+    module, config = open_foreign(folder, settings)
+    if adapter:
+        adapt_module(module, adapter)
+        layers = [(path, x) for path, x in module.named_modules() if "lora_a" in x]
+        module.update_modules(tree_unflatten([(path, x.fuse(True)) for path, x in layers]))
+    return module, config
+
+
 @contextmanager
 def _as_mlx_lm_reads_it(folder: Path) -> Iterator[Path]:
     """Links to the folder's files, with the configs in plain ASCII: mlx-lm reads no other form."""
@@ -53,12 +65,14 @@ def _as_mlx_lm_reads_it(folder: Path) -> Iterator[Path]:
 
 
 def lazy_foreign(
-    folder: Path, settings: dict[str, Any], dtype: mx.Dtype | None, adapter: Adapter | None = None
+    folder: Path, settings: dict[str, Any], dtype: mx.Dtype | None, adapter: Adapter | None
 ) -> tuple[MlxLmModel, dict[str, mx.array]]:
     """The model, and its parameters, which are still to be read."""
     module, _ = open_foreign(folder, settings)
     if dtype is not None:
         module.set_dtype(dtype)
+    if adapter:
+        adapt_module(module, adapter)
     text = text_settings(settings)
     length = text.get("max_position_embeddings") or text.get("n_positions")
     return MlxLmModel(module, length if isinstance(length, int) else None), dict(

@@ -164,6 +164,8 @@ class Builder:
     def take(self, name: str) -> Linear:
         stored = self.weights.pop(name).whole()
         self.pending += self.identity.add(name, stored.arrays)
+        if stored.low_rank:
+            self.pending += self.identity.add(f"{name} adapter", stored.low_rank.arrays)
         return stored
 
     def vector(self, name: str) -> mx.array:
@@ -178,6 +180,7 @@ class Builder:
         projection = Projection.merge(linears)
         for part in projection.parts:
             self.pending += part.arrays if part.bias is None else (*part.arrays, part.bias)
+            self.pending += part.low_rank.arrays if part.low_rank else ()
         return projection
 
     def matrix(self, name: str) -> Linear:
@@ -190,7 +193,7 @@ class Builder:
         )
         has_bias = f"{name}.bias" in self.weights
         bias = self.take(f"{name}.bias").dense().astype(dtype) if has_bias else None
-        return Linear(arrays, stored.packing, bias, self.products)
+        return Linear(arrays, stored.packing, bias, self.products, stored.low_rank)
 
 
 def _uninterleave(heads: int, widths: list[int]) -> mx.array:

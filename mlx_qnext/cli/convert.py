@@ -29,6 +29,7 @@ def convert(
     recipe: Annotated[str | None, typer.Option(help="Two widths, such as mixed_3_6.")] = None,
     fit: Annotated[str | None, typer.Option(help="The best recipe for, say, 48GB.")] = None,
     dtype: Annotated[str | None, typer.Option(help="float16 is faster on an M1 or M2.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge in.")] = None,
     calibrate: Annotated[
         bool, typer.Option("--calibrate", help="Fit the rounding to TEXT, or to a built-in text.")
     ] = False,
@@ -62,7 +63,7 @@ def convert(
     )
     # A dry run downloads no weights.
     conversion = Conversion(
-        source, dest, wanted, fit, dtype, (text or calibrate), stream or dry_run
+        source, dest, wanted, fit, dtype, (text or calibrate), stream or dry_run, adapter
     )
     if dry_run:
         write(sys.stdout, conversion.describe() + "\n")

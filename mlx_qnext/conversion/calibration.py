@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.config import family_of, text_settings
+from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.conversion.calibration_hybrid import hybrid_moments
 from mlx_qnext.errors import QNextError
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -19,7 +20,11 @@ _MAX_CHARACTERS = 2_000_000  # Tokenizing takes over a hundred bytes for each.
 
 
 def importances(
-    folder: Path, settings: dict[str, Any], text: str | None, progress: Callable[[int, int], None]
+    folder: Path,
+    settings: dict[str, Any],
+    text: str | None,
+    progress: Callable[[int, int], None],
+    adapter: Adapter | None = None,
 ) -> dict[str, mx.array]:
     """Each matrix's mean squared input, float32 [K] or for experts [E, K], by its converted name.
 
@@ -28,11 +33,11 @@ def importances(
     text = BUILT_IN_TEXT.read_text(encoding="utf-8") if text is None else text
     tokens = windows(text, Tokenizer.from_folder(folder), settings)
     if family_of(settings):
-        moments = hybrid_moments(folder, settings, tokens, progress)
+        moments = hybrid_moments(folder, settings, adapter, tokens, progress)
     else:
         from mlx_qnext.conversion.calibration_foreign import foreign_moments
 
-        moments = foreign_moments(folder, settings, tokens, progress)
+        moments = foreign_moments(folder, settings, adapter, tokens, progress)
     mx.clear_cache()
     for name, mean in moments.items():
         if not mx.isfinite(mean).all():

@@ -17,7 +17,8 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from mlx_qnext.checkpoint.foreign import open_foreign
+from mlx_qnext.checkpoint.foreign import open_merged
+from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.conversion.calibration_moments import Moments
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.runners import gpu_backend
@@ -36,10 +37,14 @@ class _Use(NamedTuple):
 
 
 def foreign_moments(
-    folder: Path, settings: dict[str, Any], tokens: mx.array, progress: Callable[[int, int], None]
+    folder: Path,
+    settings: dict[str, Any],
+    adapter: Adapter | None,
+    tokens: mx.array,
+    progress: Callable[[int, int], None],
 ) -> dict[str, mx.array]:
     """tokens [B, T] -> each matrix's mean squared input."""
-    uses = _trace(folder, settings, tokens)
+    uses = _trace(folder, settings, adapter, tokens)
     gc.collect()  # A cycle among the modules would keep every weight.
     sums: dict[str, Moments] = {}
     total = len(uses)
@@ -56,8 +61,10 @@ def foreign_moments(
     return {name: moments.mean() for name, moments in sums.items()}
 
 
-def _trace(folder: Path, settings: dict[str, Any], tokens: mx.array) -> deque[_Use]:
-    model, _ = open_foreign(folder, settings)
+def _trace(
+    folder: Path, settings: dict[str, Any], adapter: Adapter | None, tokens: mx.array
+) -> deque[_Use]:
+    model, _ = open_merged(folder, settings, adapter)
     if not gpu_backend():
         model.set_dtype(mx.float32)  # The only type in which a CPU is fast.
     uses: deque[_Use] = deque()

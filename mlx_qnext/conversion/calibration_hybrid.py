@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.folder import HybridCheckpoint, open_hybrid
 from mlx_qnext.checkpoint.layouts import stored_name
 from mlx_qnext.checkpoint.loader import Builder
+from mlx_qnext.checkpoint.lora import Adapter, adapted
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.weights import Weight
 from mlx_qnext.conversion.calibration_moments import Moments
@@ -22,10 +23,14 @@ from mlx_qnext.model.stack import Stack
 
 
 def hybrid_moments(
-    folder: Path, settings: dict[str, Any], tokens: mx.array, progress: Callable[[int, int], None]
+    folder: Path,
+    settings: dict[str, Any],
+    adapter: Adapter | None,
+    tokens: mx.array,
+    progress: Callable[[int, int], None],
 ) -> dict[str, mx.array]:
     """tokens [B, T] -> each matrix's mean squared input."""
-    checkpoint = open_hybrid(settings, open_stored(folder))
+    checkpoint = adapted(open_hybrid(settings, open_stored(folder)), adapter)
     config, builder = checkpoint.config, _RecordingBuilder(checkpoint)
     table = checkpoint.weights.pop("embed_tokens.weight")
     hidden = [_embed(table, row).astype(builder.dtype) for row in tokens]
@@ -112,7 +117,9 @@ class _RecordingBuilder(Builder):
     def matrix(self, name: str) -> Linear:
         plain = super().matrix(name)
         record = partial(self.record, f"{name}.weight")
-        return _RecordingLinear(plain.arrays, plain.packing, plain.bias, record=record)
+        return _RecordingLinear(
+            plain.arrays, plain.packing, plain.bias, low_rank=plain.low_rank, record=record
+        )
 
     def merge(self, linears: list[Linear]) -> Projection:
         """They stay apart, so that each records under its own name and none is copied."""

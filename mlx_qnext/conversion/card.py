@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlx_qnext.checkpoint.files import read_text
+from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.errors import QNextError, first_line
 from mlx_qnext.version import __version__
 
 _LICENCE = re.compile(r"^license(?:_name|_link)?: *\S.*$", re.MULTILINE)
 
 
-def model_card(source: Path, hub_name: str | None, method: str) -> str:
-    """A local source goes unnamed: its path is nobody else's business."""
+def model_card(source: Path, hub_name: str | None, method: str, adapter: Adapter | None) -> str:
+    """A local source or adapter goes unnamed: its path is nobody else's business."""
     fields = ["library_name: mlx", "pipeline_tag: text-generation", "tags: [mlx, mlx-qnext]"]
     with suppress(QNextError):
         if (theirs := read_text(source / "README.md")).startswith("---\n"):
@@ -21,13 +22,25 @@ def model_card(source: Path, hub_name: str | None, method: str) -> str:
     origin = "A checkpoint"
     if hub_name:
         fields.append(f"base_model: {json.dumps(hub_name)}")
-        origin = f"[{hub_name}](https://huggingface.co/{hub_name})"
+        origin = _link(hub_name)
+    licences = "The source's licence applies."
+    if adapter:
+        fields += ["base_model_relation: finetune"] * bool(hub_name)
+        named = (
+            f"the LoRA adapter {_link(adapter.hub_name)}" if adapter.hub_name else "a LoRA adapter"
+        )
+        origin += f" with {named} merged in"
+        licences = "The licences of the source and the adapter apply."
     header = "\n".join(fields)
     return (
         f"---\n{header}\n---\n\n{origin}, converted to MLX by mlx-qnext {__version__}: {method}.\n"
-        "The source's licence applies.\n\n"
+        f"{licences}\n\n"
         "Run it with `mlx-qnext chat`, or load it with mlx-lm.\n"
     )
+
+
+def _link(name: str) -> str:
+    return f"[{name}](https://huggingface.co/{name})"
 
 
 def require_uploadable(repository: str) -> None:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mlx_qnext.checkpoint.files import read_user_text, user_path
+from mlx_qnext.checkpoint.lora import open_adapter
 from mlx_qnext.conversion import card
 from mlx_qnext.conversion.calibration import importances
 from mlx_qnext.conversion.entry import Entry
@@ -53,6 +54,7 @@ def convert(
     bits: int | None = 4,
     group_size: int = 64,
     *,
+    adapter: Location | None = None,
     mode: str = "affine",
     recipe: str | None = None,
     fit: int | str | None = None,
@@ -67,9 +69,10 @@ def convert(
     `bits=None` leaves it unquantized. `fit` picks the best recipe for a memory budget. `calibrate`
     is True for the built-in text, or a text file. `stream` keeps only the shards in use on disk.
     `progress` is called with the work done and its total: of calibration, then of writing.
+    `adapter` is a LoRA adapter to merge in.
     """
     wanted = requested_recipe(bits, group_size, mode, recipe)
-    conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream)
+    conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream, adapter)
     return conversion.run(progress or (lambda done, total: None), upload)
 
 
@@ -85,6 +88,7 @@ class Conversion:
         dtype: str | None,
         calibrate: bool | Location,
         stream: bool,
+        adapter: Location | None = None,
     ) -> None:
         if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():
             raise QNextError(f"Name a folder for the converted model, not {dest!r}.")
@@ -100,7 +104,8 @@ class Conversion:
         self.destination = user_path(dest).resolve()
         require_free(self.destination)
         scratch = staging_folder(self.destination) / SHARDS_FOLDER
-        self._source = Source.find(source, scratch if stream else None)
+        lora = None if adapter is None else open_adapter(adapter)
+        self._source = Source.find(source, scratch if stream else None, lora)
         self._plan = make_plan(self._source, activations)
         self._recipe = (
             self._fitting(budget, affine["group_size"]) if affine and budget is not None else recipe
@@ -136,6 +141,7 @@ class Conversion:
             )
             sizes[kind] += entry.nbytes
         rows = [
+            *([("adapter", adapter.name)] if (adapter := self._source.adapter) else []),
             ("recipe", self._method()),
             *((f"  {kind}", size_text(size)) for kind, size in sizes.most_common()),
             ("size", size_text(self.size)),
@@ -157,7 +163,7 @@ class Conversion:
         method = self._method()
         source, staging = self._source, Staging(self.destination, self._identity())
         if self._calibrate:
-            seen = importances(source.folder, source.settings, self._text, progress)
+            seen = importances(source.folder, source.settings, self._text, progress, source.adapter)
             self._entries = deque(replace(e, importance=seen.get(e.name)) for e in self._entries)
         with staging.opened():
             release = source.remote.keep_only if source.remote else lambda files: None
@@ -216,6 +222,7 @@ class Conversion:
         facts = [
             __version__,
             self._source.version(),
+            self._source.adapter and self._source.adapter.version(),
             self._config,
             outputs,
             self._calibrate,
@@ -228,7 +235,7 @@ class Conversion:
         for pattern in _COPIED:
             for file in filter(Path.is_file, source.folder.glob(pattern)):
                 shutil.copyfile(file, folder / file.name)
-        text = card.model_card(source.folder, source.hub_name, method)
+        text = card.model_card(source.folder, source.hub_name, method, source.adapter)
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / "config.json").write_text(json.dumps(self._config, indent=2) + "\n")
         for file in filter(Path.is_file, folder.iterdir()):

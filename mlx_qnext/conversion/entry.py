@@ -26,7 +26,8 @@ class Entry:
     def keeps_levels(self) -> bool:
         """The source's levels are written as they are, with its scales repeated if need be."""
         old, new = self.source.packing, self.packing
-        return bool(old and new and (old["bits"], old["mode"]) == (new["bits"], new["mode"]))
+        alike = old and new and (old["bits"], old["mode"]) == (new["bits"], new["mode"])
+        return bool(alike and not self.source.low_rank)
 
     @property
     def files(self) -> frozenset[str]:

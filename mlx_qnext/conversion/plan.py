@@ -11,8 +11,9 @@ from mlx.utils import tree_flatten
 
 from mlx_qnext.checkpoint.config import family_of, rope_settings, text_settings
 from mlx_qnext.checkpoint.folder import FORMAT_KEY, FORMAT_VERSION, HybridCheckpoint, open_hybrid
-from mlx_qnext.checkpoint.foreign import open_foreign
+from mlx_qnext.checkpoint.foreign import open_merged
 from mlx_qnext.checkpoint.layouts import stored_name
+from mlx_qnext.checkpoint.lora import adapted
 from mlx_qnext.checkpoint.shapes import is_matrix, mtp_shapes, text_shapes
 from mlx_qnext.checkpoint.stored import held
 from mlx_qnext.checkpoint.weights import PACKED_SUFFIXES, Weight, Weights
@@ -80,7 +81,7 @@ def make_plan(source: Source, dtype: mx.Dtype | None) -> Plan:
 
 
 def _plan_hybrid(source: Source, wanted: mx.Dtype | None) -> Plan:
-    checkpoint = open_hybrid(source.settings, source.tensors())
+    checkpoint = adapted(open_hybrid(source.settings, source.tensors()), source.adapter)
     config, parts, dtype = checkpoint.config, checkpoint.parts, wanted or checkpoint.weights.dtype
     layers = {name.split(".")[1] for name in parts.mtp if name.startswith("layers.")}
     head_shapes = mtp_shapes(config, max(len(layers), 1))
@@ -104,7 +105,7 @@ def _plan_hybrid(source: Source, wanted: mx.Dtype | None) -> Plan:
 
 def _plan_foreign(source: Source, dtype: mx.Dtype | None) -> Plan:
     """mlx-lm names the tensors, and says which of them its model can have quantized."""
-    module, config = open_foreign(source.folder, source.settings)
+    module, config = open_merged(source.folder, source.settings, source.adapter)
     if dtype:
         module.set_dtype(dtype)
     tensors = dict(tree_flatten(module.parameters()))

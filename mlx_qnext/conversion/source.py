@@ -8,6 +8,7 @@ from typing import Any
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.config import family_of
 from mlx_qnext.checkpoint.folder import read_config
+from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.checkpoint.remote import RemoteShards
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored, weight_files
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -19,9 +20,12 @@ class Source:
     settings: dict[str, Any]
     hub_name: str | None
     remote: RemoteShards | None  # If so, `folder` has no weights.
+    adapter: Adapter | None
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str], scratch: Path | None) -> "Source":
+    def find(
+        cls, model: str | os.PathLike[str], scratch: Path | None, adapter: Adapter | None
+    ) -> "Source":
         """With `scratch`, the shards of a hybrid that is not cached go there as they are read."""
         name, remote = hub.hub_name(model), None
         if name and scratch and not hub.cached_folder(name):
@@ -31,7 +35,7 @@ class Source:
             folder = hub.locate(model)
         settings = read_config(folder)
         Tokenizer.from_folder(folder)  # Without one, the result would not load.
-        return cls(folder, settings, name, remote)
+        return cls(folder, settings, name, remote, adapter)
 
     def tensors(self) -> StoredTensors:
         return self.remote.tensors() if self.remote else open_stored(self.folder)

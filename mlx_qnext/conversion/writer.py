@@ -113,6 +113,7 @@ def _blocks(entries: deque[Entry], release: Callable[[frozenset[str]], None]) ->
         entry = entries.popleft()
         # On its own, because macOS ends GPU work that waits long for a disk.
         mx.eval([part.array for part in entry.source.parts if not part.files])
+        mx.eval(entry.source.low_rank.arrays if entry.source.low_rank else ())
         height = math.prod(entry.shape[:-1])
         step = max(BLOCK_ELEMENTS * height // max(math.prod(entry.shape), 1), 1)
         for start in range(0, height, step):
@@ -142,9 +143,8 @@ def _write(block: _Block, layout: Layout, paths: dict[str, Path]) -> int:
     if not block.finite:
         narrow = ", or a value too large for float16" if entry.dtype == mx.float16 else ""
         remedy = "Keep its own dtype, or download" if narrow else "Download"
-        raise BadWeights(
-            f"The tensor {entry.name} holds NaN or infinity{narrow}. {remedy} the model again."
-        )
+        what = "the model again" + ", or check the adapter" * bool(entry.source.low_rank)
+        raise BadWeights(f"The tensor {entry.name} holds NaN or infinity{narrow}. {remedy} {what}.")
     for name, array in zip(entry.outputs, block.arrays, strict=True):
         file, start = layout.places[name]
         with paths[file].open("r+b") as output:

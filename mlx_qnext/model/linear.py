@@ -7,6 +7,7 @@ from itertools import groupby
 import mlx.core as mx
 
 from mlx_qnext.kernels.product import Packing, Products, usual_product
+from mlx_qnext.model.low_rank import LowRank, stack_pairs
 
 
 @dataclass(frozen=True)
@@ -14,13 +15,14 @@ class Linear:
     """A matrix [out, in], or one per expert [E, out, in].
 
     `arrays` is the matrix alone, or with a `packing` the packed matrix, its scales and, if the
-    mode has them, its offsets.
+    mode has them, its offsets. `low_rank` is an adapter's addition to it.
     """
 
     arrays: tuple[mx.array, ...]
     packing: Packing | None = None
     bias: mx.array | None = None
     products: Products | None = None
+    low_rank: LowRank | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.packing is None:
@@ -29,7 +31,8 @@ class Linear:
             y = self.products(x, self.arrays, self.packing)
         else:
             y = usual_product(x, self.arrays, self.packing)
-        return y if self.bias is None else y + self.bias
+        y = y if self.bias is None else y + self.bias
+        return y + self.low_rank(x) if self.low_rank else y
 
     def for_experts(self, x: mx.array, experts: mx.array, rows: mx.array | None) -> mx.array:
         """x [R, M, in] and experts [N] -> [N, M, out], where product n takes x[rows[n]].
@@ -39,24 +42,29 @@ class Linear:
         in_order = rows is None
         if self.packing is None:
             matrix = self.arrays[0].swapaxes(-1, -2)
-            return mx.gather_mm(x, matrix, rows, experts, sorted_indices=in_order).astype(x.dtype)
-        return mx.gather_qmm(  # type: ignore[misc]
-            x,
-            *self.arrays,  # type: ignore[arg-type]
-            lhs_indices=rows,
-            rhs_indices=experts,
-            sorted_indices=in_order,
-            **self.packing,
-        )
+            y = mx.gather_mm(x, matrix, rows, experts, sorted_indices=in_order).astype(x.dtype)
+        else:
+            y = mx.gather_qmm(  # type: ignore[misc]
+                x,
+                *self.arrays,  # type: ignore[arg-type]
+                lhs_indices=rows,
+                rhs_indices=experts,
+                sorted_indices=in_order,
+                **self.packing,
+            )
+        return y + self.low_rank.for_experts(x, experts, rows) if self.low_rank else y
 
     def take_rows(self, rows: mx.array) -> "Linear":
         bias = None if self.bias is None else self.bias[rows]
-        return replace(self, arrays=tuple(array[rows] for array in self.arrays), bias=bias)
+        pair = self.low_rank and self.low_rank.take_rows(rows)
+        return replace(self, arrays=tuple(x[rows] for x in self.arrays), bias=bias, low_rank=pair)
 
     def dense(self) -> mx.array:
-        if self.packing is None:
-            return self.arrays[0]
-        return mx.dequantize(*self.arrays, **self.packing)  # type: ignore[arg-type]
+        """With a `low_rank` it is float32."""
+        matrix = self.arrays[0]
+        if self.packing is not None:
+            matrix = mx.dequantize(*self.arrays, **self.packing)  # type: ignore[arg-type]
+        return matrix + self.low_rank.dense() if self.low_rank else matrix
 
 
 @dataclass(frozen=True)
@@ -91,4 +99,8 @@ def _stack_rows(linears: list[Linear]) -> Linear:
         linears[0],
         arrays=tuple(mx.concatenate(list(arrays), axis=-2) for arrays in columns),
         bias=mx.concatenate(biases) if biases else None,
+        low_rank=stack_pairs(
+            [linear.low_rank for linear in linears],
+            [linear.arrays[0].shape[-2] for linear in linears],
+        ),
     )

@@ -1,12 +1,15 @@
-"""From the name that a user gives to an adapter's config and tensors."""
+"""From the name that a user gives to an adapter's settings and tensors."""
 
 import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.files import read_json, user_path
+from mlx_qnext.checkpoint.lora.settings import MlxLmSettings, PeftSettings, Unusable, parse_settings
 from mlx_qnext.checkpoint.tensors import StoredTensors, _open_file
 from mlx_qnext.errors import QNextError
 
@@ -16,25 +19,25 @@ MLX_LM_FILE, PEFT_FILE = "adapters.safetensors", "adapter_model.safetensors"
 
 @dataclass(frozen=True)
 class Adapter:
-    """`name` finds it again from any folder: a full path, or a hub name."""
+    """`name` finds it again from any folder: a full path, or its `hub_name`."""
 
     name: str
+    hub_name: str | None
     file: Path
-    config: dict[str, Any]
-    tensors: StoredTensors
+    settings: MlxLmSettings | PeftSettings
 
-    @property
-    def from_peft(self) -> bool:
-        return "peft_type" in self.config
+    def tensors(self) -> StoredTensors:
+        """Opened anew each time, so that only their user keeps them in memory."""
+        return _open_file(self.file)
 
-    def refusal(self, cause: str, remedy: str) -> QNextError:
-        return QNextError(f"The adapter {self.name} {cause}. {remedy}")
+    def named_in_errors(self) -> AbstractContextManager[None]:
+        return _naming(self.name)
 
-    def mismatch(self, cause: str) -> QNextError:
-        base = self.config.get("base_model_name_or_path") or self.config.get("model")
-        named = f", {base}" if isinstance(base, str) else ""
-        remedy = f"Use the model that it was trained on{named}."
-        return self.refusal(f"does not fit this model: {cause}", remedy)
+    def version(self) -> Any:
+        """JSON data that changes when the adapter does."""
+        status = self.file.stat()
+        config = read_json(self.file.with_name(CONFIG_FILE))
+        return [self.name, status.st_size, status.st_mtime_ns, config]
 
 
 def open_adapter(source: str | os.PathLike[str]) -> Adapter:
@@ -53,7 +56,9 @@ def open_adapter(source: str | os.PathLike[str]) -> Adapter:
             "Name the folder that mlx_lm.lora or PEFT wrote."
         )
     config = read_json(folder / CONFIG_FILE)
-    usual = folder / (PEFT_FILE if "peft_type" in config else MLX_LM_FILE)
+    with _naming(name or path):
+        settings = parse_settings(config)
+    usual = folder / (PEFT_FILE if isinstance(settings, PeftSettings) else MLX_LM_FILE)
     file = usual if path in (folder, folder / CONFIG_FILE) else path
     if file.suffix != ".safetensors" or not file.is_file():
         raise QNextError(
@@ -62,4 +67,12 @@ def open_adapter(source: str | os.PathLike[str]) -> Adapter:
         )
     # A file's own link is not followed: in the hub's cache it leads away from the config.
     whole = folder.resolve() if file == usual else folder.resolve() / file.name
-    return Adapter(name or str(whole), file, config, _open_file(file))
+    return Adapter(name or str(whole), name, file, settings)
+
+
+@contextmanager
+def _naming(name: object) -> Iterator[None]:
+    try:
+        yield
+    except Unusable as error:
+        raise QNextError(f"The adapter {name} {error}") from None
