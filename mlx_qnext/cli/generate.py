@@ -20,6 +20,8 @@ from mlx_qnext.cli.options import (
 from mlx_qnext.cli.terminal import note, show_reply, status_line
 from mlx_qnext.engine.results import Reply
 from mlx_qnext.errors import QNextError
+from mlx_qnext.media.sources import find
+from mlx_qnext.text.messages import Json
 
 
 @with_flags
@@ -29,6 +31,12 @@ def generate(
     prompt: Annotated[
         str | None, typer.Argument(help="The message. Piped input is added after it.")
     ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="An image to show; repeatable.")
+    ] = None,
+    video: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A video to show; repeatable.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the reply as JSON.")] = False,
     system: System = None,
     flags: ReplyFlags,
@@ -36,7 +44,11 @@ def generate(
 ) -> None:
     """Answer one message. The answer goes to standard output, the thinking to standard error."""
     opening = [{"role": "system", "content": system}] if system else []
-    messages = [*opening, {"role": "user", "content": _message(prompt)}]
+    pictures = [*_parts("image", image), *_parts("video", video)]
+    if not (text := _message(prompt)) and not pictures:
+        raise QNextError("The prompt is empty. Give it as an argument, or pipe it in.")
+    content = [*pictures, {"type": "text", "text": text}] if pictures else text
+    messages: list[Json] = [*opening, {"role": "user", "content": content}]
     engine = loading.load(model)
     pieces = engine.stream(messages, **asdict(flags))
     if as_json:
@@ -50,13 +62,17 @@ def generate(
     )
 
 
+def _parts(kind: str, paths: list[str] | None) -> list[Json]:
+    for path in paths or ():
+        find(kind, path)  # A mistyped path need not wait for the model to load.
+    return [{"type": kind, kind: path} for path in paths or ()]
+
+
 def _message(prompt: str | None) -> str:
     piped = ""
     if prompt == "-" or _input_is_redirected():
         piped = decode_text(sys.stdin.buffer.read(), "The piped input").strip("\n")
     parts = [part for part in (prompt if prompt != "-" else "", piped) if part and part.strip()]
-    if not parts:
-        raise QNextError("The prompt is empty. Give it as an argument, or pipe it in.")
     return "\n\n".join(parts)
 
 

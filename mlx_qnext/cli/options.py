@@ -38,6 +38,7 @@ class ReplyFlags:
     thinking_budget: Annotated[int | None, _reply("End the thinking after N tokens.")] = None
     reasoning_effort: Annotated[str | None, _reply("none, low, medium, high or xhigh.")] = None
     preserve_thinking: Annotated[bool | None, _reply("Keep earlier turns' thinking.")] = None
+    max_pixels: Annotated[int | None, _reply("Scale images and frames down to this area.")] = None
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.")] = None
     top_k: Annotated[int | None, _sampling("Keep the N likeliest tokens; 0 keeps all.")] = None
     top_p: Annotated[float | None, _sampling("Keep tokens up to this total probability.")] = None

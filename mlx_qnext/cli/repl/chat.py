@@ -5,8 +5,9 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from mlx_qnext.cli.repl.conversation import Conversation, text_of, typed_text
+from mlx_qnext.cli.repl.conversation import Conversation, summary, text_of
 from mlx_qnext.cli.repl.library import Journal
+from mlx_qnext.cli.repl.pictures import Picture, checked_part, without_lost_files
 from mlx_qnext.cli.terminal import note, show_reply, status_line
 from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.results import Reply
@@ -39,7 +40,7 @@ class Chat:
         self.conversation.unanswered = messages
         seen: list[Reply] = []
         try:
-            self._stream(messages, seen)
+            self._stream(without_lost_files(messages), seen)
         except ContextError as error:
             raise ContextError(f"{error} {_WAY_ON if len(messages) > 2 else _DROP_IT}") from None
         except KeyboardInterrupt:
@@ -51,6 +52,13 @@ class Chat:
         note(status_line(usage, limit, reply.finish_reason == "length"), dim=True)
         if usage.prompt_tokens + usage.completion_tokens >= limit:
             note(f"The context is full. {_WAY_ON}")
+
+    def attach(self, pictures: list[Picture]) -> list[int]:
+        """All of them, or none if one cannot be read. Returns the tokens of each."""
+        waiting, options = self.conversation.attachments, self.conversation.options
+        checked = [checked_part(self.engine, options, *picture) for picture in pictures]
+        waiting.extend(part for part, _ in checked if part not in waiting)
+        return [tokens for _, tokens in checked]
 
     def check(self, options: Json, system: str = "") -> None:
         """Streaming checks its input at once, and does no work until it is read."""
@@ -89,7 +97,7 @@ class Chat:
         self.switch(conversation, None if read_session(file)[1] else file)
         note(f"Opened {file.stem}. Turns so far: {conversation.turns}.", dim=True)
         for message in conversation.messages[-2:] if conversation.turns else ():
-            text = f"> {typed_text(message)}" if message["role"] == "user" else text_of(message)
+            text = f"> {summary(message)}" if message["role"] == "user" else text_of(message)
             note(text[:_RECAP_CHARACTERS] + "…" * (len(text) > _RECAP_CHARACTERS), dim=True)
 
     def close(self) -> None:

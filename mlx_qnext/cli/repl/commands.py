@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from functools import partial
 
 from mlx_qnext.cli.options import ReplyFlags
-from mlx_qnext.cli.repl import documents, library
+from mlx_qnext.cli.repl import documents, library, pictures
 from mlx_qnext.cli.repl.chat import Chat
-from mlx_qnext.cli.repl.conversation import Conversation, typed_text
+from mlx_qnext.cli.repl.conversation import Conversation, summary
 from mlx_qnext.cli.terminal import note, write
 from mlx_qnext.engine.sessions import read_session
 from mlx_qnext.errors import QNextError
@@ -22,6 +23,7 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 _SETTINGS = [flag.name for flag in fields(ReplyFlags)]
 _KEYS = """
 Enter sends. Alt-Enter adds a line, and a paste is one message. Tab completes a command.
+Drag an image or a video into a message to attach it.
 Ctrl-C stops a reply, and Ctrl-D leaves. To send a message that starts with /, put a space first."""
 
 
@@ -35,7 +37,15 @@ class Command:
 
 def obey(chat: Chat, line: str) -> None:
     """Run a command, or send a message."""
-    editing, chat.editing, conversation = chat.editing, False, chat.conversation
+    editing, chat.editing = chat.editing, False
+    try:
+        _obey(chat, line, editing)
+    except pictures.AttachError:
+        chat.draft, chat.editing = line, editing
+        raise
+
+
+def _obey(chat: Chat, line: str, editing: bool) -> None:
     if match := _COMMAND.fullmatch(line.rstrip()):
         name, argument = match[1].lower().replace("/quit", "/exit"), match[2] or ""
         if name not in COMMANDS:
@@ -47,8 +57,25 @@ def obey(chat: Chat, line: str) -> None:
             raise QNextError(f"{name} takes nothing after it.")
         COMMANDS[name].run(chat, argument)
     elif line.strip():
-        text = line[1:] if line.startswith(" /") else line
-        chat.ask(conversation.asking_again(text) if editing else conversation.asking(text))
+        _send(chat, line[1:] if line.startswith(" /") else line, editing)
+
+
+def _send(chat: Chat, text: str, editing: bool, *named: pictures.Picture) -> None:
+    """Pictures with no text wait for the next message."""
+    found, text = pictures.dragged(text)
+    try:
+        counts = chat.attach([*named, *found])
+    except QNextError as error:
+        as_text = " To send a path as text, put it in `backticks`." if found else ""
+        raise pictures.AttachError(f"{error}{as_text}") from None
+    for (_, path), tokens in zip([*named, *found], counts, strict=True):
+        _confirm(
+            f"{path.name} ({tokens:,} tokens) goes with {'this' if text else 'your next'} message."
+        )
+    if text:
+        chat.ask((chat.conversation.asking_again if editing else chat.conversation.asking)(text))
+    else:
+        chat.editing = editing
 
 
 def _help(chat: Chat, _: str) -> None:
@@ -115,7 +142,8 @@ def _retry(chat: Chat, _: str) -> None:
 
 def _edit(chat: Chat, text: str) -> None:
     if text:
-        chat.ask(chat.conversation.asking_again(text))
+        chat.conversation.last_typed()  # With nothing to edit, nothing is attached either.
+        _send(chat, text, True)
     else:
         chat.draft, chat.editing = chat.conversation.last_typed(), True
         _confirm("The next message replaces your last. Ctrl-C keeps it.")
@@ -164,6 +192,14 @@ def _file(chat: Chat, text: str) -> None:
     _confirm(f"{path.name} ({tokens:,} tokens) goes with your next message.")
 
 
+def _picture(kind: str, chat: Chat, text: str) -> None:
+    try:
+        path, question = pictures.path_and_question(text)
+    except QNextError as error:
+        raise pictures.AttachError(str(error)) from None
+    _send(chat, question, False, (kind, path))
+
+
 def _save(chat: Chat, text: str) -> None:
     file = library.file_of(text.removesuffix("--force").strip())
     if os.path.lexists(file) and file not in chat.own_copies and not text.endswith("--force"):
@@ -185,7 +221,7 @@ def _sessions(chat: Chat, _: str) -> None:
         except (OSError, QNextError):
             _report(f"{file.stem:<22} cannot be read")
             continue
-        opening = " ".join(typed_text(asked[0]).split())[:28] if asked else ""
+        opening = " ".join(summary(asked[0]).split())[:28] if asked else ""
         _report(
             f"{file.stem:<22} {when} {len(asked):>3} turn{'s' * (len(asked) != 1):1}  {opening}"
         )
@@ -228,6 +264,8 @@ COMMANDS = {
     "/trim": Command(_trim, "[N]", "Forget the oldest N turns; by default, half"),
     "/clear": Command(_clear, "", "Start again, with the same system prompt and settings"),
     "/file": Command(_file, "PATH", "Attach a text file to the next message"),
+    "/image": Command(partial(_picture, "image"), "PATH [QUESTION]", "Show the model an image"),
+    "/video": Command(partial(_picture, "video"), "PATH [QUESTION]", "Show the model a video"),
     "/save": Command(_save, "NAME", "Keep a copy of this conversation", _session_names),
     "/load": Command(_load, "NAME", "Open a saved conversation", _session_names),
     "/sessions": Command(_sessions, "", "List the saved conversations"),

@@ -1,18 +1,23 @@
 """The conversation in hand. It changes only by whole turns."""
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from mlx_qnext.engine.results import Reply
 from mlx_qnext.engine.sessions import Session
 from mlx_qnext.errors import QNextError
-from mlx_qnext.text.messages import Json, normalize_messages
+from mlx_qnext.media.sources import is_data_url
+from mlx_qnext.text.messages import Json
+from mlx_qnext.text.parts import take_media
+
+Part = str | Json  # Text, or the content part of an image or a video.
 
 
 @dataclass
 class Conversation:
     messages: list[Json] = field(default_factory=list)
     options: Json = field(default_factory=dict)
-    attachments: list[str] = field(default_factory=list)  # Files that no answered question has had.
+    attachments: list[Part] = field(default_factory=list)  # Those no answered question has had.
     unanswered: list[Json] | None = None  # Messages whose reply failed or was stopped.
 
     @classmethod
@@ -44,11 +49,12 @@ class Conversation:
         if not (questions := _questions(messages)):
             raise QNextError("There is no message yet. Type one.")
         *before, last = messages[: questions[-1] + 1]
-        files = dict.fromkeys([*_parts(last)[:-1], *self.attachments])
+        files = _split(last)[0]
+        files += [file for file in self.attachments if file not in files]
         return [*before, last if text is None else _question([*files, text])]
 
     def last_typed(self) -> str:
-        return _parts(self.asking_again()[-1])[-1]
+        return typed_text(self.asking_again()[-1])
 
     def answer(self, asked: list[Json], reply: Reply) -> None:
         message: Json = {"role": "assistant", "content": reply.text}
@@ -76,25 +82,53 @@ class Conversation:
 
 
 def text_of(message: Json) -> str:
-    # The second message keeps an empty one from being refused.
-    return normalize_messages([message, {"role": "user", "content": "?"}])[0]["content"]
+    """With a line that names each image or video."""
+    return "".join(part if isinstance(part, str) else _label(part) for part in _parts(message))
 
 
 def typed_text(message: Json) -> str:
     """Less the attachments."""
-    return _parts(message)[-1]
+    return _split(message)[1]
+
+
+def summary(message: Json) -> str:
+    """What was typed, and the names of the pictures."""
+    labels = [_label(part).rstrip() for part in _parts(message) if not isinstance(part, str)]
+    return " ".join([typed_text(message), *labels]).strip()
+
+
+def picture_of(part: Json) -> tuple[str, str]:
+    """The kind and the source of a content part. Text has neither."""
+    media = take_media([{"content": [part]}])[1]
+    return (media[0][0], str(media[0][1])) if media else ("", "")
+
+
+def _label(part: Json) -> str:
+    kind, source = picture_of(part)
+    name = part.get("name") or ("" if is_data_url(source) else PurePath(source).name)
+    return f"[{kind}: {name}]\n" if name else f"[{kind}]\n"
 
 
 def _questions(messages: list[Json]) -> list[int]:
     return [n for n, message in enumerate(messages) if message["role"] == "user"]
 
 
-def _question(parts: list[str]) -> Json:
+def _question(parts: list[Part]) -> Json:
     """Attachments stay parts of their own, so that an edit can keep them."""
-    several = [{"type": "text", "text": part} for part in parts]
+    several = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
     return {"role": "user", "content": several if len(parts) > 1 else parts[0]}
 
 
-def _parts(message: Json) -> list[str]:
+def _split(message: Json) -> tuple[list[Part], str]:
+    """The attachments and the last text. A session saved from Python may end on a picture."""
+    parts = _parts(message)
+    typed = [n for n, part in enumerate(parts) if isinstance(part, str)]
+    text = str(parts.pop(typed[-1])) if typed else ""
+    return parts, text
+
+
+def _parts(message: Json) -> list[Part]:
     content = message.get("content") or ""
-    return [content] if isinstance(content, str) else [part["text"] for part in content]
+    if isinstance(content, str):
+        return [content]
+    return [part if picture_of(part)[0] else part.get("text", "") for part in content]

@@ -14,6 +14,7 @@ from mlx_qnext.cli.repl.conversation import text_of
 from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.sessions import Session
 from mlx_qnext.errors import QNextError
+from mlx_qnext.media.sources import local_path
 
 LARGEST_ATTACHMENT = 32_000_000  # Bytes: several times the longest context.
 
@@ -25,7 +26,7 @@ def typed_path(text: str) -> Path:
     if not os.path.lexists(user_path(text)):
         with suppress(ValueError):
             (text,) = shlex.split(text)
-    return user_path(text)
+    return local_path(text)
 
 
 def attachment(path: Path) -> str:

@@ -38,7 +38,7 @@ class CommandCompleter(Completer):
             for known, command in COMMANDS.items():
                 if known.startswith(name):
                     yield Completion(known, -len(name), display_meta=command.summary)
-        elif name in ("/file", "/export"):
+        elif name in ("/file", "/image", "/video", "/export"):
             paths = PathCompleter(expanduser=True)
             yield from paths.get_completions(Document(argument), complete_event)
         elif name in COMMANDS:
