@@ -15,6 +15,8 @@ test:
 
 test-slow:
 	$(SETUP) test,oracle
+	@# Its other dependencies serve audio, training and its own server.
+	$(BIN)/pip install -q --no-deps "mlx-vlm>=0.8.6"
 	$(PYTEST) -m "oracle or hub or install"
 
 lint:

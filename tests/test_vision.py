@@ -206,3 +206,45 @@ def test_the_installed_transformers_agrees_with_the_stored_values(folders, tmp_p
     live = oracle.sights(folders[name], name, tmp_path)
     for key, stored in tiny.reference(f"{name}_vision").items():
         assert_close(stored, live[key])
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["dense", "moe"])
+def test_conversions_cross_to_and_from_mlx_vlm(tmp_path, name):
+    from mlx_vlm import convert, load
+    from mlx_vlm.utils import prepare_inputs
+
+    source, asked = (
+        vision.write(tmp_path / "source", name),
+        vision.conversations(tmp_path)["images"],
+    )
+    settings = json.loads((source / "config.json").read_text())
+    settings["vision_config"] |= {"model_type": settings["model_type"]}  # As Qwen publishes it.
+    settings["text_config"] |= {"model_type": f"{settings['model_type']}_text"}
+    (source / "config.json").write_text(json.dumps(settings))
+    qn.convert(source, tmp_path / "ours", bits=8)
+    convert.convert(str(source), str(tmp_path / "theirs"), quantize=True, q_bits=8)
+    for folder in (tmp_path / "ours", tmp_path / "theirs"):
+        model, processor = load(str(folder))
+        text = processor.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+        pictures = [part["image_url"]["url"] for part in asked[0]["content"] if "image_url" in part]
+        inputs = prepare_inputs(processor, images=pictures, prompts=text)
+        inputs.pop("attention_mask")
+        theirs = model(inputs.pop("input_ids"), **inputs, cache=model.language_model.make_cache())
+        assert_close(seen(qn.load(folder), asked)[1][:12], theirs.logits[0, -12:], 1e-3)
+
+
+@pytest.mark.oracle
+def test_the_bench_gives_mlx_vlm_the_same_prompt(monkeypatch):
+    from mlx_qnext.bench import shapes
+    from mlx_qnext.bench.folders import shape_folder
+    from mlx_qnext.bench.picture import picture_waits
+    from tests.test_bench import SMALL
+
+    monkeypatch.setitem(shapes.SHAPES, "0.8B", shapes.SHAPES["0.8B"] | SMALL | {"head_dim": 256})
+    monkeypatch.setattr(
+        shapes, "_SMALL_TOWER", {"depth": 1, "hidden_size": 64, "intermediate_size": 64}
+    )
+    with shape_folder(shapes.with_tower("0.8B")) as folder:
+        figures = picture_waits(folder, 256, 1)
+    assert 64 < figures["picture_tokens"] < 90 and figures["picture_baseline"] > 0

@@ -90,8 +90,8 @@ class Baseline:
 
 
 @contextmanager
-def its_metal_kernel() -> Iterator[None]:
-    """On CUDA, lend mlx-lm its own Metal kernel through our prelude, and take it back after.
+def its_metal_kernel(gated_delta: Any = gated_delta) -> Iterator[None]:
+    """On CUDA, lend mlx-lm or mlx-vlm its own Metal kernel through our prelude, for a while.
 
     Off Metal it would run the recurrence token by token, which no Mac user sees.
     """

@@ -2,9 +2,8 @@
 
 import copy
 import gc
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,12 @@ import mlx.core as mx
 from mlx_qnext.bench import startup
 from mlx_qnext.bench.baseline import Baseline, its_metal_kernel
 from mlx_qnext.bench.drafting import drafting
+from mlx_qnext.bench.folders import shape_folder
 from mlx_qnext.bench.longest import longest_prompt
 from mlx_qnext.bench.measure import Figures, Ours, Workload, measure
+from mlx_qnext.bench.picture import picture_waits
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request
-from mlx_qnext.bench.shapes import SHAPES, random_head, random_tensors
+from mlx_qnext.bench.shapes import SHAPES, random_head, random_tensors, with_tower
 from mlx_qnext.bench.soak import soak
 from mlx_qnext.bench.traffic import bytes_per_token
 from mlx_qnext.bench.turns import late_turn
@@ -76,11 +77,13 @@ def compare(
 
     if time_startup and ours["weights"] < startup.SMALL_MODEL_GB:
         say(f"{name}: start-up")
-        with tempfile.TemporaryDirectory() as scratch:
-            if folder is None:
-                startup.write_shape(settings, folder := Path(scratch))
+        with nullcontext(folder) if folder else shape_folder(settings) as files:
             for figures, program in ((theirs, startup.BASELINE), (ours, startup.OURS)):
-                figures["startup"] = startup.seconds_to_first_token(program, folder, workload.runs)
+                figures["startup"] = startup.seconds_to_first_token(program, files, workload.runs)
+    if workload.picture:
+        say(f"{name}: an image")
+        with nullcontext(folder) if folder else shape_folder(with_tower(name)) as files:
+            ours |= picture_waits(files, workload.picture, workload.runs)
     return {
         "model": name,
         "random_weights": name in SHAPES,

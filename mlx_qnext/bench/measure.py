@@ -25,7 +25,7 @@ Figures = dict[str, float]
 
 @dataclass(frozen=True)
 class Workload:
-    """In tokens, but for `turns`, `runs` and `streams`. What is 0 is left out."""
+    """Lengths are in tokens, and a `picture`'s side in pixels. What is 0 is left out."""
 
     prompt: int
     generated: int
@@ -36,6 +36,7 @@ class Workload:
     runs: int
     drafting: bool
     streams: int = 0
+    picture: int = 0
 
 
 class Runtime(Protocol):

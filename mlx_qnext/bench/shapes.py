@@ -4,13 +4,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.config import parse_config
+from mlx_qnext.checkpoint.config import parse_config, parse_vision_config
 from mlx_qnext.checkpoint.layouts import stored_name
-from mlx_qnext.checkpoint.shapes import Shapes, is_matrix, mtp_shapes, text_shapes
+from mlx_qnext.checkpoint.shapes import Shapes, is_matrix, mtp_shapes, text_shapes, vision_shapes
 from mlx_qnext.checkpoint.stored import held
 from mlx_qnext.checkpoint.tensors import Tensors
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.conversion.recipes import packing_for, requested_packing
+from mlx_qnext.errors import QNextError
 
 _COMMON = {
     "vocab_size": 248320,
@@ -33,6 +34,16 @@ _A3B = {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+_TOWER = {
+    "model_type": "qwen3_5",
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "deepstack_visual_indexes": [],
+}
+_SMALL_TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
 SHAPES: dict[str, dict[str, Any]] = {
     "0.8B": {
         **_COMMON,
@@ -84,7 +95,25 @@ def random_tensors(settings: dict[str, Any]) -> Tensors:
     """A lazy MLX checkpoint for `settings`, the same every time. Products keep unit variance."""
     family = settings["model_type"]
     shapes = text_shapes(parse_config(settings), interleaved=family == "qwen3_next")
-    return _random({stored_name(name, family): x for name, x in shapes.items()}, settings)
+    tensors = _random({stored_name(name, family): x for name, x in shapes.items()}, settings)
+    if "vision_config" in settings:
+        tower = vision_shapes(parse_vision_config(settings))
+        tensors |= _random({f"vision_tower.{name}": x for name, x in tower.items()}, {})
+    return tensors
+
+
+def with_tower(name: str) -> dict[str, Any]:
+    text = dict(SHAPES[name])
+    if text["model_type"] == "qwen3_next":
+        raise QNextError(f"{name} has no vision tower. Leave out --picture.")
+    text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [11, 11, 10]}
+    tower = _TOWER | (_SMALL_TOWER if name == "0.8B" else {})
+    return {
+        "model_type": text["model_type"],
+        "quantization": text.pop("quantization"),
+        "text_config": text,
+        "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
+    }
 
 
 def random_head(settings: dict[str, Any]) -> Weights:

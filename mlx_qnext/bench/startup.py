@@ -1,19 +1,10 @@
 """The time from starting a process to its first token."""
 
-import itertools
-import json
-import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-import mlx.core as mx
-
-from mlx_qnext.bench.shapes import random_tensors
-from mlx_qnext.checkpoint.files import read_json
-from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.errors import QNextError
 
 SMALL_MODEL_GB = 4  # Above this, start-up measures the disk.
@@ -37,25 +28,6 @@ print("{_MARK}", flush=True)
 def seconds_to_first_token(program: str, folder: Path, runs: int) -> float:
     """The best of `runs`, after one that fills the caches."""
     return min([_time(program, folder) for _ in range(runs + 1)][1:])
-
-
-def write_shape(settings: dict[str, Any], folder: Path) -> None:
-    """A checkpoint of random weights, with a tokenizer as large as the real one."""
-    mx.save_safetensors(str(folder / "model.safetensors"), random_tensors(settings))
-    (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8")
-    for name in ("tokenizer_config.json", "chat_template.jinja"):
-        shutil.copyfile(DEMO_FOLDER / name, folder / name)
-    tokenizer = read_json(DEMO_FOLDER / "tokenizer.json")
-    vocab, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    pieces = list(vocab)
-    vocab |= {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-    for left, right in itertools.product(pieces, repeat=2):
-        if len(vocab) == settings["vocab_size"]:
-            break
-        if left + right not in vocab:
-            vocab[left + right] = len(vocab)
-            merges.append([left, right])
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
 def _time(program: str, folder: Path) -> float:

@@ -53,6 +53,9 @@ _ROWS = {
     "soak_decode": "reply of {soak:,} tokens (tok/s)",
     "soak_growth": "  memory gained (MB)",
     "soak_kv": "  its keys and values (MB)",
+    "picture_tokens": "prompt with an image (tokens)",
+    "picture": "  first token (s)",
+    "picture_baseline": "  mlx-vlm's (s)",
     "startup": "start to first token (s)",
 }
 
@@ -86,6 +89,9 @@ def bench(
         int | None,
         typer.Option(min=0, max=64, help="Decode so many at once.", show_default="8; 0 on a CPU"),
     ] = None,
+    picture: Annotated[
+        int, typer.Option(min=0, help="Time an image this many pixels square, beside mlx-vlm.")
+    ] = 0,
     soak: Annotated[int, typer.Option(min=0, help="Watch memory over a reply this long.")] = 0,
     runs: Annotated[int, typer.Option(min=1, help="Warm runs; the best counts.")] = 2,
     drafting: Annotated[bool, typer.Option(help="Measure speculation.")] = True,
@@ -102,7 +108,16 @@ def bench(
     )
     soak = soak and max(soak, 128)
     workload = Workload(
-        prompt, generated, long_prompt, longest_prompt, soak, turns, runs, drafting, streams
+        prompt,
+        generated,
+        long_prompt,
+        longest_prompt,
+        soak,
+        turns,
+        runs,
+        drafting,
+        streams,
+        picture,
     )
     machine, bandwidth = describe_machine(), memory_bandwidth()
     note(f"{machine['device']} ({machine['backend']}), {bandwidth:,.0f} GB/s measured")
