@@ -1,5 +1,6 @@
 """Builds the model graph from checked weights, merging and reordering them a layer at a time."""
 
+from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
@@ -29,13 +30,15 @@ _FEW_ROWS_MULTIPLE, _MANY_ROWS_MULTIPLE = 8, 128
 
 
 def build_model(
-    checkpoint: HybridCheckpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None
+    checkpoint: HybridCheckpoint,
+    kernels: Kernels,
+    dtype: mx.Dtype,
+    kv_bits: int | None = None,
+    make_builder: Callable[..., "Builder"] | None = None,
 ) -> HybridModel:
     """Uses up the checkpoint's weights."""
-    builder, config = (
-        Builder(checkpoint.config, checkpoint.weights, checkpoint.identity, kernels, dtype),
-        checkpoint.config,
-    )
+    config, make_builder = checkpoint.config, make_builder or Builder
+    builder = make_builder(config, checkpoint.weights, checkpoint.identity, kernels, dtype)
     builder.read("embed_tokens.")
     embedding = builder.linear("embed_tokens")
     layers = [builder.layer(f"layers.{n}", layer) for n, layer in enumerate(config.layers)]
@@ -150,9 +153,12 @@ class Builder:
             self.kernels,
             config.routing,
             self.merge([self.matrix(f"{name}.gate"), shared_gate]),
-            RoutedExperts(self.kernels, *self.gate_up_and_down(f"{name}.switch_mlp")),
+            self.routed(f"{name}.switch_mlp"),
             self.mlp(f"{name}.shared_expert"),
         )
+
+    def routed(self, name: str) -> RoutedExperts:
+        return RoutedExperts(self.kernels, *self.gate_up_and_down(name))
 
     def gate_up_and_down(self, name: str) -> tuple[Projection, Linear]:
         gate_up = [self.matrix(f"{name}.{x}_proj") for x in ("gate", "up")]

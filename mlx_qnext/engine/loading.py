@@ -18,7 +18,7 @@ from mlx_qnext.checkpoint.foreign import lazy_foreign
 from mlx_qnext.checkpoint.heads import NoHead, own_head, separate_head
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.identity import Identity
-from mlx_qnext.checkpoint.loader import build_head, build_model
+from mlx_qnext.checkpoint.loader import Builder, build_head, build_model
 from mlx_qnext.checkpoint.lora import Adapter, adapted, open_adapter
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.vision import TowerLoader
@@ -144,10 +144,12 @@ def ready_model(
     dtype: mx.Dtype | None = None,
     use_kernels: bool = True,
     kv_bits: int | None = None,
+    builder: Callable[..., Builder] = Builder,
 ) -> HybridModel:
     """The model with its weights read and, on a GPU, its kernels checked."""
     runner = gpu_runner() if use_kernels else None
-    model = build_model(checkpoint, Kernels(runner), dtype or checkpoint.weights.dtype, kv_bits)
+    dtype = dtype or checkpoint.weights.dtype
+    model = build_model(checkpoint, Kernels(runner), dtype, kv_bits, builder)
     if runner:
         model.prepare()
     mx.clear_cache()  # It holds the matrices from before they were merged.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import mlx.core as mx
 
@@ -34,6 +34,15 @@ class Layer(Generic[Mixer]):
     mixer: Mixer
     mlp_norm: AddNorm
     mlp: Callable[[mx.array], mx.array]
+    traceable: ClassVar[bool] = True  # It evaluates nothing, so its whole span can be compiled.
+
+    def recur(
+        self, residual: mx.array, update: mx.array, state: DeltaState, stepwise: bool
+    ) -> tuple[mx.array, mx.array, DeltaState]:
+        """-> the residual, the recurrent mixer's output, and its next state."""
+        assert isinstance(self.mixer, GatedDeltaNet)
+        residual, x = self.mixer_norm(residual, update)
+        return residual, *self.mixer(x, state, stepwise)
 
     def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
         """-> the residual, and the MLP's output that is still to be added to it."""
@@ -74,8 +83,9 @@ class Span:
         for layer, state in zip(self.recurrent, states, strict=True):
             if pacer:
                 pacer.submit(update)
-            residual, x = layer.mixer_norm(residual, update)
-            mixed, next_state = layer.mixer(x, DeltaState(*state), stepwise)
+            residual, mixed, next_state = layer.recur(
+                residual, update, DeltaState(*state), stepwise
+            )
             residual, update = layer.feed_forward(residual, mixed)
             next_states.append(list(next_state))
         if isinstance(self.closing, AddNorm):

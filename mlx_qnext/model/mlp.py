@@ -59,8 +59,19 @@ class MixtureOfExperts:
     shared: MLP
 
     def __call__(self, x: mx.array) -> mx.array:
+        return self.combine(x, *self.route(x))
+
+    def route(self, x: mx.array) -> list[mx.array]:
+        """x [..., D] -> the chosen [N, top], their weights, and the shared expert's output."""
         flat = x.flatten(0, -2)
-        chosen, weights = self.kernels.run(ROUTE_EXPERTS, self.router(flat), self.routing)
-        outputs, places = self.routed(flat, chosen)
-        (combined,) = self.kernels.run(COMBINE_EXPERTS, outputs, places, weights, self.shared(flat))
+        return [
+            *self.kernels.run(ROUTE_EXPERTS, self.router(flat), self.routing),
+            self.shared(flat),
+        ]
+
+    def combine(
+        self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array
+    ) -> mx.array:
+        outputs, places = self.routed(x.flatten(0, -2), chosen)
+        (combined,) = self.kernels.run(COMBINE_EXPERTS, outputs, places, weights, shared)
         return combined.reshape(x.shape)

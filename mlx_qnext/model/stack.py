@@ -24,7 +24,7 @@ class Stack:
         self.recurrent = [layer.mixer for span in self._spans for layer in span.recurrent]
         self.attention = [span.opening.mixer for span in self._spans if span.opening]
         self._frequencies = mx.array(rope.frequencies(), mx.float32)
-        self._compiles = compiles(final_norm.kernels)
+        self._compiles = compiles(final_norm.kernels) and all(x.traceable for x in layers)
         self._compiled: dict[tuple[int, int], list[Callable]] = {}  # By rows and tokens.
 
     def __call__(
