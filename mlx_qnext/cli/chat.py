@@ -38,10 +38,8 @@ def chat(
     saved = read_session(file)[0] if file else None
     if model is None and saved and saved.model:
         model = _still_there(saved.model)
-        dtype, kv_bits = (
-            getattr(loading, name) or saved.loading.get(name) for name in ("dtype", "kv_bits")
-        )
-        loading = replace(loading, dtype=dtype, kv_bits=kv_bits)
+        kept = ("dtype", "kv_bits", "adapter")
+        loading = replace(loading, **{n: getattr(loading, n) or saved.loading.get(n) for n in kept})
     elif model is None:
         model = choose_model()
     keeps = bool(sys.stdin.isatty() or file) if save is None else save

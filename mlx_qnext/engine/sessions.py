@@ -131,7 +131,7 @@ def restore_state(
         return "is from a newer mlx-qnext"
     tokens = tree["tokens"].tolist()
     if tree["identity"] != identity(tokens):
-        return "is from another model, quantization, dtype or kv_bits"
+        return "is from another model, adapter, quantization, dtype or kv_bits"
     if size > room:
         return "does not fit in the memory for snapshots"
     snapshots.shrink(room - size, room - size)
