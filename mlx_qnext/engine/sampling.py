@@ -7,7 +7,7 @@ from itertools import accumulate
 import mlx.core as mx
 
 from mlx_qnext.engine.options import Options
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import ModelError
 
 NOT_A_NUMBER = -1  # Still a valid index, for the step that is submitted before it is read.
 
@@ -122,8 +122,8 @@ def checked(drawn: mx.array, logits: mx.array) -> mx.array:
     return mx.where(mx.isnan(logits[..., :1].squeeze(-1)), NOT_A_NUMBER, drawn)
 
 
-def not_a_number() -> QNextError:
-    return QNextError(
+def not_a_number() -> ModelError:
+    return ModelError(
         "The model's output is not a number: its weights are damaged, or float16 overflowed. "
         "Try dtype bfloat16 or float32, or download the model again."
     )

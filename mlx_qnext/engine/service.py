@@ -13,7 +13,7 @@ from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.requests import Deliver, Request
 from mlx_qnext.engine.results import Reply
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
-from mlx_qnext.errors import QNextError, first_line
+from mlx_qnext.errors import ModelError, QNextError, first_line
 
 _STALL_SECONDS = 300  # No step takes this long, even one that compiles its kernels.
 _PROBE_SECONDS = 5  # Between tries of an engine that has failed.
@@ -40,7 +40,7 @@ class Service:
         self, load: Callable[[], DirectEngine], max_batch: int = DEFAULT_BATCH, max_queue: int = 256
     ) -> None:
         self._max_batch = checked_number("max_batch", max_batch, True, 1, LARGEST_BATCH)
-        self._max_queue = checked_number("max_queue", max_queue, True, 0, 100_000)
+        self.capacity = self._max_batch + checked_number("max_queue", max_queue, True, 0, 100_000)
         self._door, self._wake = threading.Lock(), threading.Event()
         self._open: list[Request] = []
         self._closed = self._suspect = self._tainted = False
@@ -57,15 +57,15 @@ class Service:
 
         def watched(item: Reply | Exception) -> None:
             if isinstance(item, Exception):
-                self._tainted |= not isinstance(item, QNextError)
+                self._tainted |= isinstance(item, ModelError) or not isinstance(item, QNextError)
                 self._suspect = True
             deliver(item)
 
         with self._door:
-            self._open = [each for each in self._open if not each.ended]
+            self._forget_ended()
             if self._closed:
                 raise BusyError("The engine has stopped. Start the server again.")
-            if len(self._open) >= self._max_batch + self._max_queue:
+            if len(self._open) >= self.capacity:
                 raise BusyError(
                     f"{len(self._open)} requests are ahead of this one. Try again soon."
                 )
@@ -98,6 +98,9 @@ class Service:
         self._closed = True
         self._wake.set()
         self._thread.join()
+
+    def _forget_ended(self) -> None:
+        self._open = [each for each in self._open if not each.ended]
 
     def _work(self, load: Callable[[], DirectEngine], loaded: Future[DirectEngine]) -> None:
         try:
@@ -132,6 +135,8 @@ class Service:
             tainted, self._suspect, self._tainted = self._tainted, False, False
             self._fault = _probe(engine, tainted)
         if not worked or len(scheduler.running) != before:
+            with self._door:
+                self._forget_ended()
             self._snapshot_bytes, self._active_bytes = engine.snapshot_bytes, mx.get_active_memory()
         self._busy_since = None
         return worked

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from mlx_qnext.engine.service import BusyError
-from mlx_qnext.errors import ContextError, QNextError
+from mlx_qnext.errors import ContextError, ModelError, QNextError
 from mlx_qnext.text.messages import Json
 
 _ANTHROPIC_TYPES = {
@@ -55,7 +55,7 @@ def failure_of(error: Exception) -> Failure:
         case ContextError():
             # Clients look for these words, or this code, to know that they should compact.
             return Failure(400, f"The prompt is too long. {error}", "context_length_exceeded")
-        case QNextError():
+        case QNextError() if not isinstance(error, ModelError):
             return Failure(400, str(error))
     logging.getLogger(__package__).error("A request failed.", exc_info=error)
     message = f"An internal {type(error).__name__} ended this request. See the server's log."

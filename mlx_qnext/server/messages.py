@@ -76,7 +76,12 @@ class Messages(Exchange):
 
 
 def count_tokens(body: Json, served: Served) -> Json:
-    return {"input_tokens": served.count_tokens(*translate(body, served.defaults))}
+    messages, options = translate(body, served.defaults)
+    if messages and messages[-1].get(
+        "tool_calls"
+    ):  # No reply could continue it, but it has a length.
+        del options["continue_final_message"]
+    return {"input_tokens": served.count_tokens(messages, options)}
 
 
 def _tool_use(call: ToolCall) -> Json:

@@ -9,6 +9,7 @@ from mlx_qnext.engine.service import Request
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.server.body import pick
 from mlx_qnext.text.messages import Json
+from mlx_qnext.text.parts import take_media
 
 # The options of the Python interface that every API takes, under the same names.
 SAMPLING = (
@@ -30,13 +31,13 @@ class Served:
     defaults: Json
 
     def chat_request(self, messages: list[Json], options: Json) -> Request:
-        self._check_length(_characters([messages, options]), self.engine.context_limit)
+        self._check_length(_text_length(messages, options), self.engine.context_limit)
         _check_stop(options)
         return self.engine.chat_request(_in_call_order(messages), **self._chosen(options))
 
     def count_tokens(self, messages: list[Json], options: Json) -> int:
         """A client counts in order to shorten, so this goes well past the context."""
-        self._check_length(_characters([messages, options]), 2 * self.engine.context_limit)
+        self._check_length(_text_length(messages, options), 2 * self.engine.context_limit)
         names = ("tools", "thinking", "reasoning_effort", "preserve_thinking", "max_pixels")
         template = pick(self._chosen(options), *names, "continue_final_message")
         return self.engine.count_tokens(_in_call_order(messages), **template)
@@ -95,12 +96,14 @@ def require_own_tools(offered: list[Json], kept: list[Json]) -> None:
         raise QNextError("This server runs no tools itself. Offer tools that the client runs.")
 
 
+def _text_length(messages: list[Json], options: Json) -> int:
+    """A picture takes tokens by its pixels, not by its length."""
+    return _characters([take_media(messages)[0], options])
+
+
 def _characters(value: Any) -> int:
-    """In all of its text. An image takes tokens by its pixels, not by its length."""
     if isinstance(value, dict):
-        return sum(
-            len(key) + _characters(value[key]) for key in value if key not in ("image", "video")
-        )
+        return sum(len(key) + _characters(item) for key, item in value.items())
     if isinstance(value, list):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 1

@@ -10,7 +10,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from mlx_qnext.engine.results import Reply
 from mlx_qnext.engine.service import BusyError, Service
+from mlx_qnext.errors import QNextError
 from mlx_qnext.server import body
 from mlx_qnext.server.exchange import Exchange
 from mlx_qnext.server.failures import failure_of
@@ -89,6 +91,8 @@ class Relay:
         try:
             if self._stopping:
                 raise _stopping()
+            if len(exchange.requests) > (most := self._service.capacity):
+                raise QNextError(f"This server takes {most} prompts at once. Split the request.")
             for index, request in enumerate(exchange.requests):
                 self._service.submit(request, partial(inbox.put, index))
             if stream:
@@ -112,13 +116,17 @@ class Relay:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
             return time.monotonic() + self._keep_alive
 
+        def spell(pieces: dict[int, Reply]) -> str:
+            return "".join(exchange.encode(exchange.piece(*item)) for item in pieces.items())
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             due = await write(exchange.encode(exchange.opening()))
             while inbox.unfinished:
                 await inbox.wait(due - time.monotonic(), eager=True)
-                new = inbox.take().items()
-                text = "".join(exchange.encode(exchange.piece(*item)) for item in new)
+                new = inbox.take()
+                is_long = any(piece.prompt_logprobs for piece in new.values())
+                text = await asyncio.to_thread(spell, new) if is_long else spell(new)
                 # Pieces can come and give no text, all through a long tool call.
                 if text or time.monotonic() >= due:
                     due = await write(text or exchange.encode(exchange.keep_alive()))

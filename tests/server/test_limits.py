@@ -114,3 +114,28 @@ def test_a_damaged_body_is_answered_or_refused(server, prompts, route, valid, da
         assert "internal" not in response.text
     else:
         refusal(response, 400)
+
+
+def test_a_property_named_image_counts_as_text(server):
+    schema = {"properties": {"image": {"description": "a b " * 2_000_000}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert "characters" in refusal(server.post(CHAT, tools=tools), 400)
+
+
+def test_more_prompts_than_the_queue_holds_are_not_told_to_retry(server, monkeypatch):
+    monkeypatch.setattr(server.service, "capacity", 2)
+    assert "Split" in refusal(server.post(TEXT, prompt=["a"] * 3), 400)
+
+
+def test_a_continued_message_takes_no_format_and_an_open_call_has_a_length(server):
+    asked = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]
+    options = {"continue_final_message": True, "response_format": {"type": "json_object"}}
+    assert "continued" in refusal(server.post(CHAT, messages=asked, **options), 400)
+    asked[1]["content"] = [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+    assert server.anthropic.messages.count_tokens(model="demo", messages=asked).input_tokens > 9
+
+
+def test_a_damaged_model_is_not_the_clients_fault(server, monkeypatch, caplog):
+    logits = server.engine.model.logits
+    monkeypatch.setattr(server.engine.model, "logits", lambda x: logits(x) * float("nan"))
+    assert "log" in refusal(server.post(CHAT), 503) and "not a number" in caplog.text
