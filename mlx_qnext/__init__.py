@@ -6,6 +6,7 @@ from mlx_qnext.engine.loading import load
 from mlx_qnext.engine.prefill import PrefillCaps
 from mlx_qnext.engine.results import ForwardResult, Logprob, Reply, Usage
 from mlx_qnext.engine.sessions import Session, SessionWarning
+from mlx_qnext.engine.streaming import StreamingWarning
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
 from mlx_qnext.text.reply import ToolCall
@@ -22,6 +23,7 @@ __all__ = [
     "Reply",
     "Session",
     "SessionWarning",
+    "StreamingWarning",
     "ToolCall",
     "Usage",
     "__version__",

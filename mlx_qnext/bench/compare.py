@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlx_qnext.bench import startup
 from mlx_qnext.bench.baseline import Baseline, its_metal_kernel
+from mlx_qnext.bench.budgets import under_budget
 from mlx_qnext.bench.drafting import drafting
 from mlx_qnext.bench.folders import shape_folder
 from mlx_qnext.bench.longest import longest_prompt
@@ -84,11 +85,19 @@ def compare(
         say(f"{name}: an image")
         with nullcontext(folder) if folder else shape_folder(with_tower(name)) as files:
             ours |= picture_waits(files, workload.picture, workload.runs)
+    budgets = []
+    if workload.budgets:
+        say(f"{name}: experts from disk")
+        with nullcontext(folder) if folder else shape_folder(settings) as files:
+            for budget in workload.budgets:
+                budgets.append(under_budget(files, budget, workload))
+                _free()
     return {
         "model": name,
         "random_weights": name in SHAPES,
         "mlx-lm": theirs,
         "mlx-qnext": ours,
+        "budgets": budgets,
         "ratios": {key: ours[key] / value for key, value in theirs.items() if value},
     }
 

@@ -37,6 +37,7 @@ class Workload:
     drafting: bool
     streams: int = 0
     picture: int = 0
+    budgets: tuple[str, ...] = ()
 
 
 class Runtime(Protocol):

@@ -3,12 +3,16 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 _STRIPES = 1024
+
+Read = Callable[[int, memoryview], None]  # From an offset in a tensor's bytes.
 
 
 class Identity:
@@ -16,6 +20,7 @@ class Identity:
 
     def __init__(self) -> None:
         self._sums: dict[str, mx.array] = {}
+        self._deferred: dict[str, Callable[[], mx.array]] = {}
 
     def add(self, name: str, arrays: Iterable[mx.array]) -> list[mx.array]:
         """-> the sums, to be evaluated while the tensor is in memory."""
@@ -23,8 +28,15 @@ class Identity:
         self._sums |= sums
         return list(sums.values())
 
+    def defer(self, name: str, n: int, shape: tuple[int, ...], dtype: mx.Dtype, read: Read) -> None:
+        """Part `n` of a tensor that stays on disk. It is read when a digest is first wanted."""
+        self._deferred[f"{name} {shape} {dtype} {n}"] = partial(_read_sums, shape, dtype, read)
+
     def digest(self, settings: Any) -> str:
         """`settings` is whatever else shapes the state, as JSON data."""
+        for name, sums in self._deferred.items():
+            self._sums[name] = sums()
+        self._deferred = {}
         names = sorted(self._sums)
         digest = hashlib.sha256(json.dumps([settings, names], sort_keys=True).encode())
         digest.update(mx.concatenate([self._sums[name] for name in names]))  # type: ignore[arg-type]
@@ -36,3 +48,13 @@ def _stripe_sums(tensor: mx.array) -> mx.array:
     bits = mx.uint8 if tensor.dtype.size == 1 else mx.uint16
     stripes = tensor.reshape(math.gcd(tensor.size, _STRIPES), -1).view(bits)
     return stripes.sum(axis=1).astype(mx.uint32)
+
+
+def _read_sums(shape: tuple[int, ...], dtype: mx.Dtype, read: Read) -> mx.array:
+    stripes = math.gcd(size := math.prod(shape), _STRIPES)
+    stripe = np.empty(size // stripes * dtype.size, np.uint8)
+    sums = np.empty(stripes, np.uint32)
+    for n in range(stripes):
+        read(n * len(stripe), stripe.data)
+        sums[n] = stripe.view(np.uint8 if dtype.size == 1 else np.uint16).sum(dtype=np.uint32)
+    return mx.array(sums)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 
@@ -21,6 +22,7 @@ class Stored:
     build: Callable[[], mx.array]
     rows: Callable[[int, int], mx.array]  # From a start and a stop to [stop - start, width].
     files: frozenset[str] = frozenset()  # The names of those that `rows` reads.
+    place: tuple[Callable[[], Path], int] | None = None  # If it lies as it is in a file's data.
 
     @property
     def array(self) -> mx.array:

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlx_qnext.checkpoint.files import read_json, refuse_lfs_pointer
 from mlx_qnext.checkpoint.stored import Stored, held
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import ModelError, QNextError
 
 Tensors = dict[str, mx.array]
 StoredTensors = dict[str, Stored]
@@ -59,7 +59,7 @@ def open_stored(folder: Path) -> StoredTensors:
     files = weight_files(folder)
     _allow_open_files(len(files))
     for path in files:
-        loaded = _open_file(path)
+        loaded = open_file(path)
         if twice := tensors.keys() & loaded.keys():
             raise QNextError(
                 f"{folder} holds {min(twice)} in two files, one being {path.name}. "
@@ -80,7 +80,7 @@ class Unchanged:
         with suppress(OSError):
             if self._stamp() == self._stamps:
                 return
-        raise QNextError(f"The files in {self._folder} have changed or gone. Load the model again.")
+        raise ModelError(f"The files in {self._folder} have changed or gone. Load the model again.")
 
     def _stamp(self) -> list[tuple[int, int, int]]:
         return [(x.st_ino, x.st_size, x.st_mtime_ns) for x in map(Path.stat, self._files)]
@@ -89,7 +89,8 @@ class Unchanged:
 def in_file(tensor: Stored, file: frozenset[str], find: Callable[[], Path], offset: int) -> Stored:
     """With rows from `offset` in the data of a safetensors file, for which `find` may wait."""
     width = tensor.shape[-1] if tensor.shape else 1
-    return replace(tensor, rows=partial(_read_rows, find, offset, width, tensor.dtype), files=file)
+    rows = partial(_read_rows, find, offset, width, tensor.dtype)
+    return replace(tensor, rows=rows, files=file, place=(find, offset))
 
 
 def _read_rows(
@@ -125,7 +126,7 @@ def _other_shards(first: Path) -> list[Path]:
     return [first.with_name(before + number + after) for number in numbers]
 
 
-def _open_file(path: Path) -> StoredTensors:
+def open_file(path: Path) -> StoredTensors:
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))

@@ -11,6 +11,7 @@ from mlx_qnext.bench.machine import describe_machine
 from mlx_qnext.bench.measure import Workload, memory_bandwidth
 from mlx_qnext.bench.shapes import SHAPES
 from mlx_qnext.cli.terminal import note, write
+from mlx_qnext.engine.memory import parse_size
 from mlx_qnext.kernels.runners import gpu_backend
 
 REPORT_VERSION = 1
@@ -58,6 +59,19 @@ _ROWS = {
     "picture_baseline": "  mlx-vlm's (s)",
     "startup": "start to first token (s)",
 }
+_BUDGET_ROWS = {
+    "budget": "experts from disk, budget (GB)",
+    "peak": "  peak in all (GB)",
+    "share": "  experts in memory (%)",
+    "prefill": "  prefill (tok/s)",
+    "decode": "  decode at temperature 1 (tok/s)",
+    "hit_rate": "  hit rate (%)",
+    "read_per_token": "  read per token (MB)",
+}
+_BUDGET_SETUP = (
+    "Routing is the routers' own, on tokens drawn at temperature 1. The files are read through the "
+    "page cache, which has had a chance to hold them."
+)
 
 
 def bench(
@@ -92,6 +106,10 @@ def bench(
     picture: Annotated[
         int, typer.Option(min=0, help="Time an image this many pixels square, beside mlx-vlm.")
     ] = 0,
+    budget: Annotated[
+        list[str] | None,
+        typer.Option(help="Also read experts from disk within this memory; repeatable."),
+    ] = None,
     soak: Annotated[int, typer.Option(min=0, help="Watch memory over a reply this long.")] = 0,
     runs: Annotated[int, typer.Option(min=1, help="Warm runs; the best counts.")] = 2,
     drafting: Annotated[bool, typer.Option(help="Measure speculation.")] = True,
@@ -107,18 +125,11 @@ def bench(
         u if g is None else g for g, u in zip(given, usual, strict=True)
     )
     soak = soak and max(soak, 128)
-    workload = Workload(
-        prompt,
-        generated,
-        long_prompt,
-        longest_prompt,
-        soak,
-        turns,
-        runs,
-        drafting,
-        streams,
-        picture,
-    )
+    budgets = tuple(budget or ())
+    for size in budgets:
+        parse_size("--budget", size)
+    lengths = prompt, generated, long_prompt, longest_prompt, soak
+    workload = Workload(*lengths, turns, runs, drafting, streams, picture, budgets)
     machine, bandwidth = describe_machine(), memory_bandwidth()
     note(f"{machine['device']} ({machine['backend']}), {bandwidth:,.0f} GB/s measured")
     results = []
@@ -150,8 +161,14 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
                     "" if ratio is None else f"{ratio:.2f}x",
                 )
             )
+    for figures in result["budgets"]:
+        for key, label in _BUDGET_ROWS.items():
+            theirs = result["mlx-lm"][key] if key in ("prefill", "decode") else None
+            share = f"{figures[key] / theirs:.2f}x" if theirs else ""
+            rows.append((label, _figure(theirs), _figure(figures[key]), share))
     width = max(len(row[0]) for row in rows)
-    return "".join(f"{a:<{width}} {b:>10} {c:>10} {d:>7}\n" for a, b, c, d in rows) + "\n"
+    lines = [f"{a:<{width}} {b:>10} {c:>10} {d:>7}" for a, b, c, d in rows]
+    return "\n".join([*lines, *([_BUDGET_SETUP] if result["budgets"] else []), "\n"])
 
 
 def _figure(value: float | None) -> str:

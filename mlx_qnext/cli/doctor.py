@@ -21,6 +21,8 @@ from mlx_qnext.conversion.recipes import requested_packing
 from mlx_qnext.engine.footprint import estimate
 from mlx_qnext.engine.loading import DTYPES, ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget, size_text
+from mlx_qnext.engine.streaming import plan_streaming
+from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
 from mlx_qnext.kernels.product import FEW_ROW_PRODUCT, MATRIX_PRODUCT
 from mlx_qnext.kernels.runners import gpu_backend
@@ -86,9 +88,17 @@ def _check_model(folder: Path) -> bool:
         "state", f"{needs.recurrent_state / 1e6:.1f} MB, and {needs.kv_per_token:,} bytes a token"
     )
     _line("scratch", f"up to about {size_text(needs.scratch(most, plan.chunk))}, at full context")
-    if not context:
-        _line("fits", "no: convert it with fewer bits, or choose a smaller model")
+    try:
+        streaming = plan_streaming(checkpoint, plan, checkpoint.weights.dtype)
+    except QNextError as error:
+        _line("fits", f"no. {error}")
         return False
+    if streaming:
+        files, size = streaming
+        context = plan.with_weights(size - files.nbytes).context_limit(most)
+        share = f"{size / files.nbytes:.0%} of its experts in memory and the rest read from disk"
+        _line("fits", f"yes, with {share}, and up to {context:,} tokens of context")
+        return True
     _line("fits", f"yes, with up to {context:,} tokens of context")
     return gpu_backend() is None or _report_kernels("its kernels", ready_model(checkpoint))
 

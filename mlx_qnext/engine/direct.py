@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.defaults import Defaults
+from mlx_qnext.checkpoint.expert_cache import ExpertCache
 from mlx_qnext.engine import sessions
 from mlx_qnext.engine.logprobs import piece_logprobs
 from mlx_qnext.engine.memory import MemoryPlan
@@ -70,6 +71,7 @@ class DirectEngine:
         identity: Callable[[], str] = secrets.token_hex,
         speculator: Speculator | None = None,
         eyes: Eyes | None = None,
+        experts: ExpertCache | None = None,
     ) -> None:
         """`identity` marks saved state as this model's. By default no state ever matches."""
         self.model = model
@@ -77,6 +79,7 @@ class DirectEngine:
         self._blank_session = blank_session or Session([])
         self.memory = memory
         self.speculator = speculator
+        self.experts = experts  # If they are read from disk.
         self.scheduler = Scheduler()
         self._prompter = Prompter(tokenizer, template, model.vocab_size, model.context_length, eyes)
         self._sampling = defaults.sampling
@@ -121,6 +124,12 @@ class DirectEngine:
         template, chosen = self._split(options)
         prompt = self._prompter.chat(messages, template, chosen.max_pixels)
         self._prompter.require_context(len(prompt.tokens) + 1)
+        is_free = chosen.response_format in (None, {"type": "text"})
+        if template.get("continue_final_message") and not is_free:
+            raise QNextError(
+                "A JSON format holds a whole answer, so it cannot apply to one that is continued. "
+                "Leave out the format, or the assistant's last message."
+            )
         return self._request(prompt, chosen, True, template.get("tools"))
 
     def text_request(

@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.config import family_of
 from mlx_qnext.checkpoint.defaults import read_defaults
+from mlx_qnext.checkpoint.expert_cache import StreamingBuilder
 from mlx_qnext.checkpoint.files import user_path
 from mlx_qnext.checkpoint.folder import HybridCheckpoint, open_hybrid, read_config
 from mlx_qnext.checkpoint.foreign import lazy_foreign
@@ -38,6 +39,7 @@ from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.engine.sessions import Session
 from mlx_qnext.engine.sight import Eyes
 from mlx_qnext.engine.speculation import Speculator
+from mlx_qnext.engine.streaming import stream_if_needed
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.gated_delta import MAX_BLOCK
@@ -95,15 +97,21 @@ def load(
     lora = None if adapter is None else open_adapter(adapter)
     folder = locate(model)
     settings = read_config(folder)
-    speculator = eyes = None
+    speculator = eyes = experts = None
     if family_of(settings):
         checkpoint = adapted(open_hybrid(settings, open_stored(folder)), lora)
+        activations, kv_bits = activations or checkpoint.weights.dtype, kv_bits and int(kv_bits)
+        if kv_bits and checkpoint.config.attention.dim % 32:
+            raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
         head, no_head = _head(checkpoint, settings, mtp) if depth != 0 else (None, None)
         if head and mtp is None and _crowds_out(plan, checkpoint, head, activations, kv_bits):
             head, no_head = None, "the memory budget has no room for it"
-        hybrid, plan = _hybrid(
-            checkpoint, head, plan, activations, kv_bits and int(kv_bits), kernels == "auto"
-        )
+        plan = replace(plan, footprint=estimate(checkpoint, activations, kv_bits, head))
+        experts, plan = stream_if_needed(checkpoint, plan, activations, warn=memory is None)
+        checkpoint.parts.mtp.clear()  # Or they would stay in memory beside their merged copies.
+        builder = partial(StreamingBuilder, experts) if experts else Builder
+        hybrid = ready_model(checkpoint, activations, kernels == "auto", kv_bits, builder)
+        hybrid.mtp = build_head(hybrid, head) if head else None
         identity: Callable[[], str] = partial(
             checkpoint.identity.digest, [settings, str(hybrid.dtype), hybrid.kv_bits]
         )
@@ -130,7 +138,7 @@ def load(
     loading |= {"adapter": lora.name} if lora else {}
     blank = Session([], {}, name, loading)
     parts = network, tokenizer, template, defaults, plan
-    return DirectEngine(*parts, blank, identity, speculator, eyes)
+    return DirectEngine(*parts, blank, identity, speculator, eyes, experts)
 
 
 def checked_dtype(dtype: str | None) -> mx.Dtype | None:
@@ -178,24 +186,6 @@ def _crowds_out(
     """Whether the head would leave too short a context."""
     with_head = replace(plan, footprint=estimate(checkpoint, dtype, kv_bits, head))
     return with_head.longest_context < min(USEFUL_CONTEXT, checkpoint.config.context_length)
-
-
-def _hybrid(
-    checkpoint: HybridCheckpoint,
-    head: Weights | None,
-    plan: MemoryPlan,
-    dtype: mx.Dtype | None,
-    kv_bits: int | None,
-    use_kernels: bool,
-) -> tuple[HybridModel, MemoryPlan]:
-    if kv_bits and checkpoint.config.attention.dim % 32:
-        raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
-    plan = replace(plan, footprint=estimate(checkpoint, dtype, kv_bits, head))
-    plan.require_loadable(checkpoint.weights.parameters)
-    checkpoint.parts.mtp.clear()  # Or they would stay in memory beside their merged copies.
-    model = ready_model(checkpoint, dtype, use_kernels, kv_bits)
-    model.mtp = build_head(model, head) if head else None
-    return model, plan
 
 
 def _foreign(

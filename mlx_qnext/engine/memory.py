@@ -41,6 +41,11 @@ class MemoryPlan:
         chunk = min(self.chunk, _SMALLEST_CHUNK)
         return bisect_right(range(1, 2**31), 0.0, key=lambda tokens: -self.free(tokens, chunk))
 
+    def with_weights(self, more: int) -> "MemoryPlan":
+        return replace(
+            self, footprint=replace(self.footprint, weights=self.footprint.weights + more)
+        )
+
     def with_tower(self, size: int) -> "MemoryPlan":
         return replace(self, footprint=replace(self.footprint, tower=size))
 
@@ -69,7 +74,7 @@ class MemoryPlan:
                 "Give a sequence_id, so that they run in chunks."
             )
 
-    def require_loadable(self, parameters: int) -> None:
+    def require_loadable(self, parameters: int, hint: str = "") -> None:
         """Refuse a model that leaves no room for a short conversation, and say what would."""
         needs, chunk = self.footprint, min(self.chunk, _SMALLEST_CHUNK)
         if self.longest_context > 0:
@@ -84,7 +89,7 @@ class MemoryPlan:
             else f"Choose a model with under {size_text(self.budget * 0.8)} of weights."
         )
         raise QNextError(
-            f"The model needs at least {self._against_budget(1, chunk)}. {remedy} "
+            f"The model needs at least {self._against_budget(1, chunk)}. {remedy}{hint} "
             "The `memory` option sets the budget."
         )
 

@@ -10,7 +10,7 @@ from typing import Any
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.files import read_json, user_path
 from mlx_qnext.checkpoint.lora.settings import MlxLmSettings, PeftSettings, Unusable, parse_settings
-from mlx_qnext.checkpoint.tensors import StoredTensors, _open_file
+from mlx_qnext.checkpoint.tensors import StoredTensors, open_file
 from mlx_qnext.errors import QNextError
 
 CONFIG_FILE = "adapter_config.json"
@@ -28,7 +28,7 @@ class Adapter:
 
     def tensors(self) -> StoredTensors:
         """Opened anew each time, so that only their user keeps them in memory."""
-        return _open_file(self.file)
+        return open_file(self.file)
 
     def named_in_errors(self) -> AbstractContextManager[None]:
         return _naming(self.name)

@@ -1,0 +1,66 @@
+"""A layer whose routed experts may have to be fetched, so that it stops after its router."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import ClassVar
+
+import mlx.core as mx
+
+from mlx_qnext.model.layers import Layer
+from mlx_qnext.model.mlp import MixtureOfExperts
+from mlx_qnext.model.state import DeltaState
+from mlx_qnext.model.tracing import Traced
+
+
+@dataclass(frozen=True)
+class StreamedLayer(Layer):
+    """Its MLP's matrices hold slots, and `slots` [E] gives each expert's.
+
+    `fetch(chosen, use)` calls `use` once that is true of the chosen ones. The work on either side
+    of it is compiled apart.
+    """
+
+    mlp: MixtureOfExperts
+    slots: mx.array
+    fetch: Callable[[mx.array, Callable[[], mx.array]], mx.array]
+    traceable: ClassVar[bool] = False
+
+    def recur(
+        self, residual: mx.array, update: mx.array, state: DeltaState, stepwise: bool
+    ) -> tuple[mx.array, mx.array, DeltaState]:
+        if not stepwise:
+            return super().recur(residual, update, state, stepwise)
+        residual, mixed, *after = self._step(residual, update, *state)
+        return residual, mixed, DeltaState(*after)
+
+    def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
+        residual, x, chosen, *rest = self._route(residual, mixed)
+        return residual, self.fetch(chosen, partial(self._combine, x, chosen, self.slots, *rest))
+
+    @cached_property
+    def _step(self) -> Traced[list[mx.array]]:
+        plain = Layer(self.mixer_norm, self.mixer, self.mlp_norm, self.mlp)
+
+        def step(residual: mx.array, update: mx.array, *state: mx.array) -> list[mx.array]:
+            residual, mixed, after = plain.recur(residual, update, DeltaState(*state), True)
+            return [residual, mixed, *after]
+
+        return Traced(step, self.mlp.kernels)
+
+    @cached_property
+    def _route(self) -> Traced[list[mx.array]]:
+        norm, mlp = self.mlp_norm, self.mlp
+
+        def route(residual: mx.array, mixed: mx.array) -> list[mx.array]:
+            residual, x = norm(residual, mixed)
+            return [residual, x, *mlp.route(x)]
+
+        return Traced(route, mlp.kernels)
+
+    @cached_property
+    def _combine(self) -> Traced[mx.array]:
+        mlp = self.mlp
+        return Traced(
+            lambda x, chosen, slots, *rest: mlp.combine(x, slots[chosen], *rest), mlp.kernels
+        )

@@ -1,0 +1,190 @@
+"""Experts from disk: the resident model's results, in a bounded cache."""
+
+import errno
+import os
+import random
+import shutil
+
+import mlx.core as mx
+import pytest
+
+import mlx_qnext as qn
+from mlx_qnext.bench import shapes
+from mlx_qnext.bench.budgets import under_budget
+from mlx_qnext.bench.folders import shape_folder
+from mlx_qnext.bench.measure import Workload
+from mlx_qnext.checkpoint import expert_cache, expert_files
+from mlx_qnext.checkpoint.folder import open_hybrid, read_config
+from mlx_qnext.checkpoint.tensors import open_stored
+from mlx_qnext.cli.main import main
+from mlx_qnext.engine import loading
+from tests import tiny
+from tests.support import assert_close, prefill_then_steps, run, user
+from tests.test_batching import steps, submit
+from tests.test_bench import SMALL
+
+GREEDY = {"temperature": 0, "max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def converted(tiny_folder, tmp_path_factory):
+    made = {}
+
+    def folder(name="next", bits=4):
+        if (key := (name, bits)) not in made:
+            made[key] = tmp_path_factory.mktemp("streamed") / "model"
+            qn.convert(tiny_folder(name), made[key], bits=bits)
+        return made[key]
+
+    return folder
+
+
+def experts_of(folder, dtype=mx.float32):
+    weights = open_hybrid(read_config(folder), open_stored(folder)).weights
+    return expert_files.ExpertFiles(weights, dtype)
+
+
+def streamed(folder, share=0.5, dtype="float32", **options):
+    """An engine whose budget is short of the resident model's by `1 - share` of the experts."""
+    plan = qn.load(folder, dtype=dtype, speculate=False, prefill_chunk=64).memory
+    lacking = (1 - share) * experts_of(folder, loading.DTYPES[dtype]).nbytes
+    budget = plan.budget - plan.free(512, 64) - lacking
+    engine = qn.load(folder, dtype=dtype, memory=budget, prefill_chunk=64, **options)
+    assert engine.experts.share < 1
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "dtype"),
+    [
+        ("next", {}, "float32"),
+        ("next", {}, "bfloat16"),
+        ("next_unusual", {"bits": None}, "float32"),
+        ("moe", {"bits": 3}, "float32"),
+    ],
+)
+def test_logits_equal_the_resident_models(converted, name, options, dtype, monkeypatch):
+    monkeypatch.setattr(expert_cache, "_LARGEST_ARRAY", 100_000)
+    folder = converted(name, **options)
+    resident, engine = qn.load(folder, dtype=dtype), streamed(folder, dtype=dtype)
+    for pieces in (prefill_then_steps(), [tiny.TOKENS * 3]):
+        assert mx.array_equal(run(engine.model, pieces)[0], run(resident.model, pieces)[0])
+    assert engine.experts.traffic.hits and engine.experts.traffic.misses > 48
+
+
+@pytest.mark.parametrize("stored", expert_files.FLOATS)
+@pytest.mark.parametrize("dtype", expert_files.FLOATS)
+def test_types_convert_as_in_mlx(stored, dtype):
+    values = mx.concatenate([mx.random.normal((999,), key=mx.random.key(0)), mx.array([1 + 2**-8])])
+    raw = memoryview(bytes(values.astype(stored).view(mx.uint8)))
+    expected = values.astype(stored).astype(dtype).view(mx.uint8)
+    assert expert_files._converted(raw, stored, dtype).tobytes() == bytes(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chosen_experts_slot_always_holds_it(converted, seed, monkeypatch):
+    """Through evictions, sweeps and failed reads."""
+    chance, files = random.Random(seed), experts_of(folder := converted())
+    cache = expert_cache.ExpertCache(files, int(files.least_bytes * (1 + seed * 0.7)))
+    stored, read = open_stored(folder), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *x: 0 if chance.random() < 0.004 else read(*x))
+    failures = 0
+    for _ in range(150):
+        layer, tokens = chance.choice(list(cache.banks)), chance.choice([1, 1, 2, 70])
+        chosen = mx.array([chance.sample(range(12), 3) for _ in range(tokens)], mx.uint32)
+        bank, table = cache.banks[layer], cache.tables[layer].array
+        try:
+            found = cache.run(layer, chosen, lambda: bank.linears[-1].arrays[0][table[chosen]])  # noqa: B023
+        except qn.QNextError:
+            failures += 1
+            continue
+        name = f"model.{layer}.mlp.switch_mlp.down_proj.weight"
+        assert mx.array_equal(found, stored[name].array[chosen])
+        assert sorted([*bank.free, *bank.held.values()]) == [*range(len(bank.linears[0].arrays[0]))]
+    assert failures
+
+
+def test_layers_and_matrices_of_different_widths(converted, tmp_path):
+    folder = shutil.copytree(converted(), tmp_path / "model")
+    (file,), (wider,) = (x.glob("model*.safetensors") for x in (folder, converted(bits=8)))
+    other = {n: x for n, x in mx.load(str(wider)).items() if "1.mlp.switch_mlp.up" in n}
+    mx.eval(tensors := mx.load(str(file)) | other)
+    mx.save_safetensors(str(file), tensors)
+    engine = streamed(folder, 0.7)
+    assert len(set(engine.experts.banks.values())) == 2
+    assert mx.array_equal(run(engine.model)[0], run(qn.load(folder).model)[0])
+
+
+def test_a_chunk_reads_each_expert_at_most_once(converted, monkeypatch):
+    engine, reads, read = streamed(converted(), 0.3), [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *x: reads.append((x[2], len(x[1][0]))) or read(*x))
+    engine.forward(tiny.TOKENS * 2, sequence_id=1)
+    traffic = engine.experts.traffic
+    assert len(reads) == len(set(reads)) == 9 * traffic.misses > 9 * 36
+    assert sum(size for _, size in reads) == traffic.bytes_read
+
+
+def test_batches_and_drafts_give_the_resident_replies(converted):
+    resident, engine = qn.load(converted(), dtype="float32"), streamed(converted(), speculate=2)
+    prompts = [tiny.TOKENS[:5] * 3, tiny.TOKENS[3:9], [9]]
+    expected = [resident.generate(prompt, **GREEDY).tokens for prompt in prompts]
+    pieces = [submit(engine, engine.text_request(prompt, **GREEDY)) for prompt in prompts]
+    steps(engine)
+    assert [qn.Reply.join(each).tokens for each in pieces] == expected
+    options = GREEDY | {"logit_bias": {5: 100, 6: 100}, "logprobs": True}
+    ours, theirs = (each.generate([5, 6] * 4, **options) for each in (engine, resident))
+    assert ours.usage.draft_tokens
+    assert_close(*([entry.logprob for entry in reply.logprobs] for reply in (ours, theirs)))
+
+
+def test_a_read_error_fails_the_request_and_no_later_one(converted, tmp_path, monkeypatch):
+    folder = shutil.copytree(converted(), tmp_path / "model")
+    engine, expected = streamed(folder, 0.3), qn.load(folder).generate(tiny.TOKENS, **GREEDY)
+
+    def failing(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with monkeypatch.context() as broken, pytest.raises(qn.QNextError, match="Check the disk"):
+        broken.setattr(os, "preadv", failing)
+        engine.generate(tiny.TOKENS, **GREEDY)
+    assert engine.generate(tiny.TOKENS, **GREEDY).tokens == expected.tokens
+    os.truncate(next(folder.glob("model*.safetensors")), 1000)
+    with pytest.raises(qn.QNextError, match="cut short"):
+        engine.generate(tiny.TOKENS[::-1], **GREEDY)
+
+
+def test_saved_state_moves_between_resident_and_streamed(converted, tmp_path):
+    resident, engine = qn.load(converted(), dtype="float32"), streamed(converted())
+    messages = [user("Hi"), {"role": "assistant", "content": "Hello"}]
+    resident.chat(messages[:1], **GREEDY)
+    resident.save_session(tmp_path / "chat", messages)
+    engine.load_session(tmp_path / "chat")
+    assert engine.chat([*messages, user("So?")], **GREEDY).usage.cached_tokens
+
+
+def test_it_streams_by_itself_with_a_notice(converted, tiny_folder, monkeypatch, capsys):
+    plan = streamed(converted()).memory
+    for module in ("engine.loading", "cli.doctor"):
+        monkeypatch.setattr(f"mlx_qnext.{module}.memory_budget", lambda: plan.budget)
+    with pytest.warns(qn.StreamingWarning, match="% of its experts in memory"):
+        assert qn.load(converted(), prefill_chunk=64).context_limit == 512
+    with pytest.raises(SystemExit, match="0"):
+        main(["doctor", str(converted())])
+    assert "read from disk" in capsys.readouterr().out
+    with pytest.raises(qn.QNextError, match="read from disk it needs"):
+        qn.load(converted(), memory="200kB")
+    with pytest.raises(qn.QNextError, match="once `convert` has laid them out"):
+        qn.load(tiny_folder("next"), memory="200kB")
+
+
+def test_a_checkpoint_of_four_times_the_budget_stays_within_it():
+    wide = {"num_hidden_layers": 16, "num_experts": 128, "num_experts_per_tok": 2}
+    settings = shapes.SHAPES["Next-80B-A3B"] | SMALL | wide | {"moe_intermediate_size": 128}
+    with shape_folder(settings | {"shared_expert_intermediate_size": 64}) as folder:
+        budget = sum(file.stat().st_size for file in folder.glob("*.safetensors")) // 4
+        workload = Workload(70, 4, 0, 0, 0, 0, 1, False)
+        figures = under_budget(folder, f"{budget}B", workload)
+    assert figures["peak"] < figures["budget"] == budget / 1e9 and figures["share"] < 25
+    # Each of 16 layers uses 2 experts of 3 matrices, at 4.5 bits.
+    missed = 32 * (1 - figures["hit_rate"] / 100) * 3 * 128 * 64 * 4.5 / 8
+    assert figures["read_per_token"] == pytest.approx(missed / 1e6) != 0
