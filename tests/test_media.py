@@ -300,6 +300,13 @@ def test_a_variable_rate_is_sampled_by_time(read, tmp_path):
     assert clip.seconds == pytest.approx(np.arange(6) * 1.084 + 0.271, abs=0.1)
 
 
+def test_a_slide_show_keeps_every_slide(read, tmp_path):
+    slides = [np.full((64, 64, 3), 20 * n, np.uint8) for n in range(10)]
+    stamps = [30 * second for second in (*range(9), 60)]
+    clip = read("video", film(tmp_path / "slides.mp4", slides, stamps=stamps))
+    assert len(set(clip.frames[..., 0, 0, 0].flatten())) == 10 and clip.seconds[-1] > 30
+
+
 def test_an_animated_gif(read, tmp_path):
     first, *rest = (Image.new("RGBA", (96, 64), (n, n, n, 255)) for n in (0, 60, 120, 180))
     first.paste((0, 0, 0, 0), (0, 0, 48, 64))

@@ -165,6 +165,8 @@ def test_text_that_spells_a_picture_stays_text(cold):
     [
         ([asking(image(FIRST)) | {"role": "system"}, user("Hi")], "user's or a tool's"),
         ([asking({"type": "image_url", "image_url": {}})], "empty image part"),
+        ([asking(image(FIRST) | {"max_pixels": 64})], "request's max_pixels"),
+        ([asking({"type": "image", "image_url": None, "image": "no.png"})], "Cannot read"),
         ([asking(image("no.png"))], "Cannot read no.png"),
         ([asking(*[image(picture(64, 64))] * 9)], "lower max_pixels"),
     ],
@@ -182,8 +184,8 @@ def test_a_missing_changed_or_oversized_tower_is_an_error(folders, tmp_path):
     (folder / "model.safetensors").touch()
     with pytest.raises(qn.QNextError, match="have changed"):
         engine.chat(asked)
-    tight = qn.load(folder, memory=engine.memory.budget - engine.memory.free(64, 64))
-    with pytest.raises(qn.ContextError, match="memory budget"):
+    tight = qn.load(folder, memory=engine.memory.budget - engine.memory.free(30, 64))
+    with pytest.raises(qn.ContextError, match=r"for pictures.*lower max_pixels"):
         tight.chat(asked)
     assert tight.chat([user("Hi")], max_tokens=1).finish_reason
 

@@ -60,10 +60,13 @@ class MemoryPlan:
             chunk = max(chunk // 2, _SMALLEST_CHUNK)
         if self.free(context, chunk) < 0:
             packed = ", load with kv_bits 8 or 4" if self.footprint.packable else ""
+            tower = self.footprint.tower
+            pictures = f", with {size_text(tower)} for pictures," if tower else ""
+            smaller = ", lower max_pixels" if tower else ""
             raise ContextError(
-                f"{context:,} tokens of context need {self._against_budget(context, chunk)}, "
-                f"which holds {self.longest_context:,}. "
-                f"Shorten the prompt{packed}, or use a smaller model."
+                f"{context:,} tokens of context{pictures} need "
+                f"{self._against_budget(context, chunk)}, which holds {self.longest_context:,}. "
+                f"Shorten the prompt{smaller}{packed}, or use a smaller model."
             )
         return chunk
 

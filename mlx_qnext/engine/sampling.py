@@ -124,8 +124,8 @@ def checked(drawn: mx.array, logits: mx.array) -> mx.array:
 
 def not_a_number() -> ModelError:
     return ModelError(
-        "The model's output is not a number: its weights are damaged, or float16 overflowed. "
-        "Try dtype bfloat16 or float32, or download the model again."
+        "The model's output is not a number: its weights or its adapter are damaged, or "
+        "float16 overflowed. Try dtype bfloat16 or float32, or download the model again."
     )
 
 

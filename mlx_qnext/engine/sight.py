@@ -114,9 +114,13 @@ class Sight:
     def __init__(self, eyes: Eyes, tokens: list[int], slices: list[_Slice]) -> None:
         self.tokens = tokens
         self.end = slices[-1].tokens.stop + 1  # Where another question about them would differ.
-        self.largest = max(len(each.tokens) for each in slices)
         self.eyes, self._slices = eyes, slices
         self._encoded: dict[_Slice, mx.array] = {}  # One that goes on into the next piece.
+
+    def memory(self, chunk: int) -> int:
+        """The tower's, at most. It takes one image at a time, or a chunk's worth of a video."""
+        sizes = ((len(each.tokens), len(each.clip.frames)) for each in self._slices)
+        return self.eyes.memory(max(min(size * count, size + chunk) for size, count in sizes))
 
     @cached_property
     def positions(self) -> np.ndarray:

@@ -133,6 +133,8 @@ def _sample(index: _Index, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     times = np.linspace(0, total - 1, count).round() / index.fps
     slack = np.diff(index.seconds).min(initial=1) / 2
     packets = index.shown[np.searchsorted(index.seconds, times + slack, "right") - 1]
+    if count == total and len(set(packets)) < total:  # So sparse that every frame is wanted.
+        packets, times = index.shown, index.seconds
     return packets, np.pad(times, (0, -count % settings.temporal), "edge")
 
 

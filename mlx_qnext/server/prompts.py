@@ -69,7 +69,9 @@ def text_part(text: str) -> Json:
 
 def media_part(url: Any, kind: str = "image") -> Json:
     if not isinstance(url, str) or not url.startswith("data:"):
-        raise QNextError(f"This server opens no URLs, paths or file IDs. Send the {kind} inline.")
+        raise QNextError(
+            f"This server opens no URLs, paths or file IDs. Send data:{kind}/TYPE;base64,DATA."
+        )
     return {"type": kind, kind: url}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from mlx_qnext.errors import QNextError
 
 _KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+_SIZING = ("max_pixels", "min_pixels", "resized_height", "resized_width", "fps", "nframes")
 
 Medium = tuple[str, object]  # "image" or "video", and its source.
 
@@ -22,13 +23,15 @@ def with_sources(messages: Any, change: Callable[[Medium], object]) -> Any:
     def changed(part: Any) -> Any:
         if not isinstance(part, Mapping) or not (kind := kind_of(part)):
             return part
-        key = next((k for k in (f"{kind}_url", kind, "url", "path") if k in part), "")
+        key = next((k for k in (f"{kind}_url", kind, "url", "path") if part.get(k) is not None), "")
         source = part[key].get("url") if isinstance(part.get(key), Mapping) else part.get(key)
         if source is None:
             raise QNextError(
                 f'A message has an empty {kind} part. Write {{"type": "{kind}_url", '
                 f'"{kind}_url": {{"url": ...}}}} with a path or a data URL.'
             )
+        if ignored := next((name for name in _SIZING if part.get(name) is not None), None):
+            raise QNextError(f"A part cannot set {ignored}. Give the request's max_pixels option.")
         new = change((kind, source))
         return {**part, key: {**part[key], "url": new} if isinstance(part[key], Mapping) else new}
 
