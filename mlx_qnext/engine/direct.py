@@ -6,7 +6,7 @@ import secrets
 import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import mlx.core as mx
@@ -28,7 +28,7 @@ from mlx_qnext.engine.sampling import not_a_number
 from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sessions import Session, SessionWarning
 from mlx_qnext.engine.sight import Eyes
-from mlx_qnext.engine.snapshots import Snapshots, pack
+from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots, pack
 from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import LanguageModel, State
@@ -199,20 +199,13 @@ class DirectEngine:
         self, path: str | os.PathLike[str], messages: Messages, **options: Any
     ) -> None:
         """Save a conversation with the options of `stream`, and the state that the engine has."""
-        file, state_file = sessions.session_files(path)
         template, chosen = self._split(options | {"continue_final_message": None})
         turns = plain_copy(sessions.storable(messages), "messages")
         if not isinstance(turns, list):
             raise QNextError("messages is not a list. Pass the conversation's messages.")
-        # One snapshot for the next question, and one for asking the last again, changed or not.
-        probes = ([*turns[:end], {"role": "user", "content": "?"}] for end in (None, -2))
-        prompts = [self._probe(probe, template, chosen.max_pixels) for probe in probes]
-        kept = {s for prompt in prompts if (s := self._snapshots.longest(prompt))}
-        along = sorted((s for s in kept if prompts[0].startswith(s.prefix)), key=lambda s: s.length)
-        session = self.session(turns, options)
-        sessions.require_replaceable(file)
-        sessions.write_session(file, session)
-        sessions.write_state(state_file, session, self._identify, self.model, along)
+        encode = partial(self._probe, template, chosen.max_pixels)
+        kept = sessions.worth_saving(turns, encode, self._snapshots)
+        sessions.save(path, self.session(turns, options), self._identify, self.model, kept)
 
     @_in_turn
     def load_session(self, path: str | os.PathLike[str]) -> Session:
@@ -220,14 +213,39 @@ class DirectEngine:
         session, notice = sessions.read_session(path)
         if notice:
             warnings.warn(notice, SessionWarning, stacklevel=2)
-        _, file = sessions.session_files(path)
         room = min(self.memory.spare(1, 1), self.memory.snapshot_limit(math.inf))
-        if why := sessions.restore_state(file, self._identify, self.model, self._snapshots, room):
+        try:
+            kept = sessions.read_state(path, self._identify, self.model, self._snapshots, room)
+            self._snapshots.restore([snapshot for snapshot in kept if snapshot.prefix])
+        except sessions.UnusableState as why:
             notice = f"The session's saved state {why}, so its messages will be read again."
             warnings.warn(notice, SessionWarning, stacklevel=2)
         return session
 
-    def _probe(self, messages: Messages, template: dict[str, Any], max_pixels: int | None) -> bytes:
+    @_in_turn
+    def save_sequence(self, path: str | os.PathLike[str], sequence_id: Hashable) -> None:
+        """Save the whole state of one of `forward`'s sequences, as a session with no messages."""
+        if not _is_id(sequence_id) or sequence_id not in self._sequences:
+            raise QNextError(f"There is no sequence {sequence_id!r}. Start one with forward.")
+        kept = [Snapshot(b"", self._sequences[sequence_id], Kind.KEY)]
+        sessions.save(path, self._blank_session, self._identify, self.model, kept)
+
+    @_in_turn
+    def load_sequence(self, path: str | os.PathLike[str], sequence_id: Hashable) -> int:
+        """Make a saved state the sequence with this ID. -> the tokens that it has consumed."""
+        if not _is_id(sequence_id):
+            raise QNextError("Give the sequence an ID, such as a string or a number.")
+        room = self.memory.spare(1, 1)
+        try:
+            kept = sessions.read_state(path, self._identify, self.model, self._snapshots, room)
+            if not kept:
+                raise sessions.UnusableState("is empty")
+        except sessions.UnusableState as why:
+            raise QNextError(f"The state saved as {path} {why}. Run its tokens again.") from None
+        self._sequences[sequence_id] = kept[-1].state
+        return kept[-1].length
+
+    def _probe(self, template: dict[str, Any], max_pixels: int | None, messages: Messages) -> bytes:
         try:
             return pack(self._prompter.chat(messages, template, max_pixels).tokens)
         except QNextError:  # If only a picture has gone, the messages are still worth saving.
@@ -276,7 +294,7 @@ class DirectEngine:
         turns = turn_points(tokens, self.tokenizer, self._stop_tokens) if chat else []
         if sight:
             turns = sorted({*turns, sight.end})
-            memory = memory.with_tower(sight.eyes.memory(sight.largest + memory.chunk))
+            memory = memory.with_tower(sight.memory(memory.chunk))
         shared = self.model, memory, self._snapshots
         run = Run(*shared, tokens, options, turns, self.speculator, guide, scores, sight)
         if sight:

@@ -100,10 +100,17 @@ def read_session(path: str | os.PathLike[str]) -> tuple[Session, str]:
     return _parse(document, file), ""
 
 
-def write_state(
-    file: Path, session: Session, identity: Identify, model: LanguageModel, kept: Sequence[Snapshot]
+def save(
+    path: str | os.PathLike[str],
+    session: Session,
+    identity: Identify,
+    model: LanguageModel,
+    kept: Sequence[Snapshot],
 ) -> None:
-    """`kept` lie along one conversation, shortest first."""
+    """`kept` lie along one sequence, shortest first. One from `forward` has no tokens."""
+    file, state_file = session_files(path)
+    require_replaceable(file)
+    write_session(file, session)
     tokens = unpack(kept[-1].prefix) if kept else []
     tree = {
         FORMAT_KEY: FORMAT_VERSION,
@@ -111,35 +118,59 @@ def write_state(
         "session": session.to_json(),
         "tokens": mx.array(tokens, mx.int32),
         "states": model.export_states([snapshot.state for snapshot in kept]) if kept else None,
+        "features": kept[-1].features if kept else None,
     }
-    write_tree(file, tree)
+    write_tree(state_file, tree)
 
 
-def restore_state(
-    file: Path, identity: Identify, model: LanguageModel, snapshots: Snapshots, room: float
-) -> str | None:
-    """Add the file's states to `snapshots`, or say why not. They may take `room` bytes."""
+class UnusableState(Exception):
+    """Its text completes "The saved state ..."."""
+
+
+def read_state(
+    path: str | os.PathLike[str],
+    identity: Identify,
+    model: LanguageModel,
+    snapshots: Snapshots,
+    room: float,
+) -> list[Snapshot]:
+    """What `save` kept. `snapshots` give way, so that with these they take at most `room` bytes."""
+    _, file = session_files(path)
     try:
         size, tree = file.stat().st_size, read_tree(file)
     except FileNotFoundError:
-        return "is missing"
+        raise UnusableState("is missing") from None
     except OSError as error:
-        return f"cannot be read ({error.strerror})"
+        raise UnusableState(f"cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, RuntimeError):
-        return "is damaged"
+        raise UnusableState("is damaged") from None
     if tree.get(FORMAT_KEY) != FORMAT_VERSION:
-        return "is from a newer mlx-qnext"
-    tokens = tree["tokens"].tolist()
-    if tree["identity"] != identity(tokens):
-        return "is from another model, adapter, quantization, dtype or kv_bits"
+        raise UnusableState("is from a newer mlx-qnext")
+    if tree["identity"] != identity(tokens := tree["tokens"].tolist()):
+        raise UnusableState("is from another model, adapter, quantization, dtype or kv_bits")
     if size > room:
-        return "does not fit in the memory for snapshots"
+        raise UnusableState("does not fit in the memory for it")
     snapshots.shrink(room - size, room - size)
-    snapshots.begin(pack(tokens), ())
-    for state in model.import_states(tree["states"]) if tokens else ():
-        mx.eval(state.arrays())
-        snapshots.add(pack(tokens[: state.lengths[0]]), state, Kind.KEY)
-    return None
+    states = model.import_states(tree["states"]) if tree["states"] else []
+    kept = [Snapshot(pack(tokens[: state.lengths[0]]), state, Kind.KEY) for state in states]
+    if kept:
+        kept[-1].features = tree.get("features")
+    mx.eval([(snapshot.state.arrays(), snapshot.features) for snapshot in kept])
+    return kept
+
+
+def worth_saving(
+    turns: list[Json], encode: Callable[[list[Json]], bytes], snapshots: Snapshots
+) -> list[Snapshot]:
+    """Those for the next request, and for asking the last question again, changed or not."""
+    question = {"role": "user", "content": "?"}
+    if turns and isinstance(turns[-1], dict) and turns[-1].get("role") in ("user", "tool"):
+        whole = encode(turns)  # The reply is still to come, so the prompt is known to its end.
+        prompts = [whole, whole[:-4], encode([*turns[:-1], question])]
+    else:
+        prompts = [encode([*turns[:end], question]) for end in (None, -2)]
+    kept = {snapshot for prompt in prompts if (snapshot := snapshots.longest(prompt))}
+    return sorted((s for s in kept if prompts[0].startswith(s.prefix)), key=lambda s: s.length)
 
 
 def _parse(document: Any, file: Path) -> Session:

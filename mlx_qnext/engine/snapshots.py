@@ -96,6 +96,13 @@ class Snapshots:
         self._held[prefix] = Snapshot(prefix, state.fork(), kind, features, self._requests)
         return self._held[prefix]
 
+    def restore(self, kept: Sequence[Snapshot]) -> None:
+        """They lie along one conversation, which becomes the latest."""
+        for snapshot in kept[-1:]:
+            self.begin(snapshot.prefix, ())
+        for snapshot in kept:
+            self.add(snapshot.prefix, snapshot.state, Kind.KEY, snapshot.features)
+
     def shrink(self, limit: float, spare: float, running: State | None = None) -> None:
         """Evict down to `limit` bytes, with at most `spare` beyond what `running` holds anyway."""
         while self._held:

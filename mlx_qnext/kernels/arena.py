@@ -9,6 +9,8 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_qnext.errors import QNextError
+from mlx_qnext.kernels.cuda import run_on_cuda
+from mlx_qnext.kernels.launch import Launch
 from mlx_qnext.kernels.runners import gpu_backend
 
 Write = Callable[[memoryview], object]
@@ -23,7 +25,7 @@ class Arena:
         self.array = self._bytes.view(dtype).reshape(shape)
         mx.eval(self.array)
         self._window = None if gpu_backend() == "cuda" else memoryview(self._bytes).cast("B")  # type: ignore[arg-type]
-        self._address = 0 if self._window else _device_address(self.array)
+        self._address = 0 if self._window else _device_address(self._bytes)
         self._check()
 
     def fill(self, offset: int, size: int, write: Write, staging: "Staging") -> None:
@@ -67,15 +69,9 @@ def copying(data: bytes | memoryview) -> Write:
 
 def _device_address(array: mx.array) -> int:
     """Asking on the host would move the array there."""
-    kernel = mx.fast.cuda_kernel("address", ["x"], ["at"], "at[0] = (unsigned long long)x;")
-    (found,) = kernel(  # type: ignore[operator]
-        inputs=[array],
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint64],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-    )
-    return found.item()
+    source, one = "*(const void**)at = x;", (1, 1, 1)
+    launch = Launch("address", source, "", {"x": array}, {"at": ((2,), mx.uint32)}, {}, one, one)
+    return int(run_on_cuda(launch)[0].view(mx.uint64))
 
 
 def _checked(result: tuple) -> tuple:

@@ -22,6 +22,7 @@ _TYPES = {
     mx.float32: "float",
     mx.float16: "__half",
     mx.bfloat16: "__nv_bfloat16",
+    mx.uint8: "unsigned char",
     mx.uint32: "unsigned",
     mx.int32: "int",
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar
 
 import mlx.core as mx
 
@@ -40,8 +40,9 @@ class Layer(Generic[Mixer]):
         self, residual: mx.array, update: mx.array, state: DeltaState, stepwise: bool
     ) -> tuple[mx.array, mx.array, DeltaState]:
         """-> the residual, the recurrent mixer's output, and its next state."""
-        summed = self.mixer_norm(residual, update)
-        return summed[0], *cast(GatedDeltaNet, self.mixer)(summed[1], state, stepwise)
+        mixer: Any = self.mixer
+        residual, x = self.mixer_norm(residual, update)
+        return residual, *mixer(x, state, stepwise)
 
     def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
         """-> the residual, and the MLP's output that is still to be added to it."""
