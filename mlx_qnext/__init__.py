@@ -1,5 +1,6 @@
 """Qwen's hybrid GatedDeltaNet models on MLX: `convert` a checkpoint, `load` it, and chat."""
 
+from mlx_qnext.cluster.loading import load_split
 from mlx_qnext.conversion.convert import convert
 from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.loading import load
@@ -29,4 +30,5 @@ __all__ = [
     "__version__",
     "convert",
     "load",
+    "load_split",
 ]

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -34,15 +34,18 @@ def chat(
     from mlx_qnext.cli.repl.chat import Chat  # Other commands need not wait for these imports.
     from mlx_qnext.cli.repl.loop import converse
 
+    loading.follow(model)
     file = library.file_of(session) if session is not None else library.latest() if resume else None
     saved = read_session(file)[0] if file else None
     if model is None and saved and saved.model:
         model = _still_there(saved.model)
-        kept = ("dtype", "kv_bits", "adapter")
-        loading = replace(loading, **{n: getattr(loading, n) or saved.loading.get(n) for n in kept})
+        names = ("dtype", "kv_bits", "adapter")
+        kept: dict[str, Any] = {n: getattr(loading, n) or saved.loading.get(n) for n in names}
+        loading = replace(loading, **kept)
     elif model is None:
         model = choose_model()
-    keeps = bool(sys.stdin.isatty() or file) if save is None else save
+    # mlx.launch puts a pipe between the terminal and the chat.
+    keeps = bool(sys.stdin.isatty() or file or loading.split) if save is None else save
     talk = Chat(loading.load(model, may_ask=sys.stdin.isatty()), keeps_journal=keeps)
     given = {name: value for name, value in asdict(flags).items() if value is not None}
     talk.check(given, system or "")

@@ -43,9 +43,12 @@ def generate(
     loading: LoadFlags,
 ) -> None:
     """Answer one message. The answer goes to standard output, the thinking to standard error."""
+    if loading.split and prompt in (None, "-"):
+        raise QNextError("mlx.launch never ends piped input. Give the prompt as an argument.")
+    loading.follow(model)
     opening = [{"role": "system", "content": system}] if system else []
     pictures = [*_parts("image", image), *_parts("video", video)]
-    if not (text := _message(prompt)) and not pictures:
+    if not (text := _message(prompt, may_read=not loading.split)) and not pictures:
         raise QNextError("The prompt is empty. Give it as an argument, or pipe it in.")
     content = [*pictures, {"type": "text", "text": text}] if pictures else text
     messages: list[Json] = [*opening, {"role": "user", "content": content}]
@@ -68,9 +71,9 @@ def _parts(kind: str, paths: list[str] | None) -> list[Json]:
     return [{"type": kind, kind: path} for path in paths or ()]
 
 
-def _message(prompt: str | None) -> str:
+def _message(prompt: str | None, may_read: bool) -> str:
     piped = ""
-    if prompt == "-" or _input_is_redirected():
+    if prompt == "-" or (may_read and _input_is_redirected()):
         piped = decode_text(sys.stdin.buffer.read(), "The piped input").strip("\n")
     parts = [part for part in (prompt if prompt != "-" else "", piped) if part and part.strip()]
     return "\n\n".join(parts)

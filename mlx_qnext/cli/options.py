@@ -11,6 +11,8 @@ import typer
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER, DEMO_NOTICE, locate
 from mlx_qnext.cli.choose import missing_head
 from mlx_qnext.cli.terminal import note
+from mlx_qnext.cluster.link import Link
+from mlx_qnext.cluster.loading import load_split
 from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.loading import load
 from mlx_qnext.engine.prefill import DEFAULT_CHUNK
@@ -64,11 +66,14 @@ class LoadFlags:
     draft_depth: Annotated[int | None, _loading("Draft this many, memory allowing.")] = None
     mtp: Annotated[str | None, _loading("A folder or name with the MTP head to use.")] = None
     wire_memory: Annotated[bool, _loading("Keep the weights resident on a Mac.")] = True
+    split: Annotated[str | None, _loading("pipeline or tensor, under mlx.launch.")] = None
 
     def load(self, model: str, may_ask: bool = False) -> DirectEngine:
+        options = asdict(self)
+        if options.pop("split") is not None:
+            return self._load_split(model)
         if locate(model) == DEMO_FOLDER:
             note(DEMO_NOTICE)
-        options = asdict(self)
         if (depth := options.pop("draft_depth")) is not None:
             if not self.speculate:
                 raise QNextError("--draft-depth and --no-speculate contradict. Give one of them.")
@@ -80,6 +85,24 @@ class LoadFlags:
             note(f"It keeps {engine.experts.share:.0%} of its experts in memory.", dim=True)
         if engine.speculator and (reason := engine.speculator.no_head):
             note(f"It runs without an MTP head, because {reason}.", dim=True)
+        return engine
+
+    def follow(self, model: str | None) -> None:
+        """In a split, every rank but 0 works in here, and then exits."""
+        if self.split is None:
+            return
+        if model is None:
+            raise QNextError("With --split, every rank needs the model's name. Give it.")
+        if Link().rank:
+            self._load_split(model)
+
+    def _load_split(self, model: str) -> DirectEngine:
+        options = asdict(self)
+        depth, head, _ = map(options.pop, ("draft_depth", "mtp", "speculate"))
+        if depth or head:
+            raise QNextError("A split model does not speculate. Leave out --draft-depth and --mtp.")
+        if (engine := load_split(model, **options)) is None:
+            raise typer.Exit
         return engine
 
 

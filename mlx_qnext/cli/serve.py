@@ -32,6 +32,7 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs. Reply and sampling flags are the requests' defaults."""
     from mlx_qnext.server.running import is_loopback, listen, serving  # FastAPI is slow to import.
 
+    loading.follow(model)
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise QNextError("The API key must be one word of ASCII. Choose another.")
     _allow_connections(max_batch + max_queue)

@@ -76,10 +76,7 @@ def load(
     adapter from mlx-lm or PEFT.
     """
     activations = checked_dtype(dtype)
-    if kernels not in ("auto", "reference"):
-        raise QNextError(f"kernels must be 'auto' or 'reference', not {kernels!r}.")
-    if kv_bits not in (None, 8, 4):
-        raise QNextError(f"kv_bits must be 8 or 4, not {kv_bits!r}.")
+    check_choices(kernels, kv_bits)
     adapts = speculate is True or speculate is None
     fixed = 0 if speculate is False else speculate
     depth = (
@@ -87,13 +84,7 @@ def load(
     )
     if mtp is not None and depth == 0:
         raise QNextError("An MTP head is of use only in speculation. Leave out mtp, or speculate.")
-    plan = MemoryPlan(
-        budget=memory_budget() if memory is None else parse_size("memory", memory),
-        chunk=checked_number("prefill_chunk", prefill_chunk, True, 1, math.inf),
-        snapshots=None
-        if snapshot_memory is None
-        else parse_size("snapshot_memory", snapshot_memory),
-    )
+    plan = checked_plan(memory, prefill_chunk, snapshot_memory)
     lora = None if adapter is None else open_adapter(adapter)
     folder = locate(model)
     settings = read_config(folder)
@@ -133,12 +124,41 @@ def load(
         ChatTemplate.from_folder(folder, tokenizer),
         read_defaults(folder, settings),
     )
+    blank = blank_session(model, folder, dtype, kv_bits, lora)
+    parts = network, tokenizer, template, defaults, plan
+    return DirectEngine(*parts, blank, identity, speculator, eyes, experts)
+
+
+def check_choices(kernels: str, kv_bits: int | None) -> None:
+    if kernels not in ("auto", "reference"):
+        raise QNextError(f"kernels must be 'auto' or 'reference', not {kernels!r}.")
+    if kv_bits not in (None, 8, 4):
+        raise QNextError(f"kv_bits must be 8 or 4, not {kv_bits!r}.")
+
+
+def checked_plan(
+    memory: int | str | None, prefill_chunk: int, snapshot_memory: int | str | None
+) -> MemoryPlan:
+    return MemoryPlan(
+        budget=memory_budget() if memory is None else parse_size("memory", memory),
+        chunk=checked_number("prefill_chunk", prefill_chunk, True, 1, math.inf),
+        snapshots=None
+        if snapshot_memory is None
+        else parse_size("snapshot_memory", snapshot_memory),
+    )
+
+
+def blank_session(
+    model: str | os.PathLike[str],
+    folder: Path,
+    dtype: str | None,
+    kv_bits: int | None,
+    lora: Adapter | None,
+) -> Session:
     name = str(folder.resolve() if folder == user_path(model) else model)
     loading = {key: value for key, value in (("dtype", dtype), ("kv_bits", kv_bits)) if value}
     loading |= {"adapter": lora.name} if lora else {}
-    blank = Session([], {}, name, loading)
-    parts = network, tokenizer, template, defaults, plan
-    return DirectEngine(*parts, blank, identity, speculator, eyes, experts)
+    return Session([], {}, name, loading)
 
 
 def checked_dtype(dtype: str | None) -> mx.Dtype | None:
