@@ -17,7 +17,7 @@ test-slow:
 	$(SETUP) test,oracle
 	@# Its other dependencies serve audio, training and its own server.
 	$(BIN)/pip install -q --no-deps "mlx-vlm>=0.8.6"
-	$(PYTEST) -m "oracle or hub or install"
+	$(PYTEST) -m "oracle or hub or install or lengthy"
 
 lint:
 	$(SETUP) lint
