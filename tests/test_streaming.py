@@ -6,6 +6,7 @@ import random
 import shutil
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_qnext as qn
@@ -14,6 +15,7 @@ from mlx_qnext.bench.budgets import under_budget
 from mlx_qnext.bench.folders import shape_folder
 from mlx_qnext.bench.measure import Workload
 from mlx_qnext.checkpoint import expert_cache, expert_files
+from mlx_qnext.checkpoint.expert_slots import SlotTable
 from mlx_qnext.checkpoint.folder import open_hybrid, read_config
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.main import main
@@ -78,7 +80,7 @@ def test_types_convert_as_in_mlx(stored, dtype):
     values = mx.concatenate([mx.random.normal((999,), key=mx.random.key(0)), mx.array([1 + 2**-8])])
     raw = memoryview(bytes(values.astype(stored).view(mx.uint8)))
     expected = values.astype(stored).astype(dtype).view(mx.uint8)
-    assert expert_files._converted(raw, stored, dtype).tobytes() == bytes(expected)
+    assert expert_files.Part(None, 0, (), stored, dtype).converted(raw) == bytes(expected)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -87,21 +89,30 @@ def test_a_chosen_experts_slot_always_holds_it(converted, seed, monkeypatch):
     chance, files = random.Random(seed), experts_of(folder := converted())
     cache = expert_cache.ExpertCache(files, int(files.least_bytes * (1 + seed * 0.7)))
     stored, read = open_stored(folder), os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *x: 0 if chance.random() < 0.004 else read(*x))
-    failures = 0
+    monkeypatch.setattr(expert_cache, "_WAVE", 5)
+    damaged, failures = set(), 0
+    monkeypatch.setattr(os, "preadv", lambda *x: 0 if x[2] % 31 in damaged else read(*x))
     for _ in range(150):
         layer, tokens = chance.choice(list(cache.banks)), chance.choice([1, 1, 2, 70])
         chosen = mx.array([chance.sample(range(12), 3) for _ in range(tokens)], mx.uint32)
-        bank, table = cache.banks[layer], cache.tables[layer].array
+        down, damaged = cache.banks[layer].linears[-1].arrays[0], {chance.randrange(200)}
         try:
-            found = cache.run(layer, chosen, lambda: bank.linears[-1].arrays[0][table[chosen]])  # noqa: B023
+            found = cache.run(layer, chosen, down.__getitem__)
         except qn.QNextError:
             failures += 1
             continue
         name = f"model.{layer}.mlp.switch_mlp.down_proj.weight"
         assert mx.array_equal(found, stored[name].array[chosen])
-        assert sorted([*bank.free, *bank.held.values()]) == [*range(len(bank.linears[0].arrays[0]))]
     assert failures
+
+
+def test_the_often_used_and_the_just_used_keep_their_slots():
+    table = SlotTable(1, 40, 4)
+    for expert in [0, 1] * 200 + list(range(2, 40)):
+        needed = table.note(0, np.array([[expert]]))
+        if table.slots[0, expert] < 0:
+            table.assign(0, needed, table.vacate(1, 0, needed))
+    assert list((table.slots[0] >= 0).nonzero()[0]) == [0, 1, 38, 39]
 
 
 def test_layers_and_matrices_of_different_widths(converted, tmp_path):

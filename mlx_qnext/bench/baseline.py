@@ -23,6 +23,14 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.cuda import PRELUDE
 from mlx_qnext.kernels.runners import gpu_backend
 
+# Metal promotes a 16-bit float that meets a float, where CUDA finds the operator ambiguous.
+_MIXED_OPERATORS = "".join(
+    f"inline __device__ float operator{sign}({a} a, {b} b) {{ return float(a) {sign} float(b); }}\n"
+    for sign in "*-"
+    for narrow in ("__nv_bfloat16", "__half")
+    for a, b in (("float", narrow), (narrow, "float"))
+)
+
 
 class Baseline:
     def __init__(self, model: Any) -> None:
@@ -118,4 +126,5 @@ def _on_cuda(
     # Metal passes the scalar T as a reference, and CUDA as a pointer.
     inputs = ["T_pointer" if each == "T" else each for each in input_names]
     source, header = "const int T = *T_pointer;" + source, PRELUDE.read_text(encoding="utf-8")
+    header += _MIXED_OPERATORS
     return mx.fast.cuda_kernel(name, inputs, output_names, source, header)  # type: ignore[return-value]

@@ -1,9 +1,7 @@
 """A fixed number of slots for routed experts, filled from disk as the routers choose them."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -12,18 +10,20 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.checkpoint.expert_files import ExpertFiles, Matrix, Part, layer_bytes
+from mlx_qnext.checkpoint.expert_files import ExpertFiles, Group, Matrix, Part, layer_bytes
+from mlx_qnext.checkpoint.expert_slots import SlotTable
 from mlx_qnext.checkpoint.loader import Builder
-from mlx_qnext.kernels.arena import Arena, Staging, copying
+from mlx_qnext.checkpoint.readers import Read, Readers
+from mlx_qnext.kernels.arena import Arena, Filler, make_filler
 from mlx_qnext.model.config import LayerConfig
 from mlx_qnext.model.layers import Layer
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import RoutedExperts
 from mlx_qnext.model.streamed import StreamedLayer
 
-_READERS = 8
 _LARGEST_ARRAY = 2**31  # Bytes, so that no kernel's 32-bit offset can overflow.
-_SWEEP_FROM = 65  # Tokens. A longer pass reads so many experts that it would flush the cache.
+_WAVE = 32  # Experts that are read together.
+_FEW_TOKENS = 64
 
 
 @dataclass
@@ -36,27 +36,25 @@ class ExpertTraffic:
 
 
 class _Bank:
-    """Slots that some layers share. `held` runs from the least recently used to the most."""
+    """Slots that some layers share."""
 
-    def __init__(self, matrices: Sequence[Matrix], slots: int) -> None:
-        self.free = list(range(slots))
-        self.held: OrderedDict[tuple[str, int], int] = OrderedDict()
+    def __init__(self, layers: Group, slots: int, filler: Filler) -> None:
+        matrices = next(iter(layers.values()))
+        self.rows = {name: row for row, name in enumerate(layers)}
+        self.table = SlotTable(len(layers), matrices[0].parts[0].shape[0], slots)
         self.linears: list[Linear] = []
-        # For each matrix and part: its arena, the bytes in a slot, and where the part starts.
-        self.places: list[list[tuple[Arena, int, int]]] = []
+        places = []
         gate_up = [list(run) for _, run in groupby(matrices[:2], lambda matrix: matrix.packing)]
         for run in (*gate_up, matrices[2:]):
-            rows = sum(matrix.parts[0].shape[1] for matrix in run)
-            arenas = [Arena((slots, rows, part.shape[2]), part.dtype) for part in run[0].parts]
+            parts, count = run[0].parts, len(run)
+            arenas = [filler.arena((slots, count * x.shape[1], x.shape[2]), x.dtype) for x in parts]
             self.linears.append(Linear(tuple(arena.array for arena in arenas), run[0].packing))
-            sizes = [arena.array.nbytes // slots for arena in arenas]
-            self.places += [
-                [
-                    (arena, size, n * size // len(run))
-                    for arena, size in zip(arenas, sizes, strict=True)
-                ]
-                for n in range(len(run))
-            ]
+            places += [(arena, count, n) for n in range(count) for arena in arenas]
+        # Largest first. Each part is the `n`th of `count` that lie side by side in a slot.
+        self.pieces: dict[str, list[tuple[Part, tuple[Arena, int, int]]]] = {
+            name: sorted(zip(_parts(each), places, strict=True), key=lambda x: -x[0].size)
+            for name, each in layers.items()
+        }
 
 
 class ExpertCache:
@@ -64,87 +62,75 @@ class ExpertCache:
 
     def __init__(self, files: ExpertFiles, size: int) -> None:
         self.traffic = ExpertTraffic()
-        self.matrices = {name: x for group in files.groups for name, x in group.items()}
+        self.matrices = [x for group in files.groups for layer in group.values() for x in layer]
         self.banks: dict[str, _Bank] = {}
-        self.tables: dict[str, Arena] = {}  # Each expert's slot, if it has one.
-        self._slots: dict[str, np.ndarray] = {}  # The host's copy of that.
-        self._readers, self._staging = ThreadPoolExecutor(_READERS, "experts"), Staging()
-        self._reading: list[Future] = []
+        largest = max(sum(p.size for p in _parts(x)) for g in files.groups for x in g.values())
+        self._readers, self._filler = Readers(), make_filler(_WAVE * (largest + 4096))
+        self._indices: dict[tuple[int, ...], Arena] = {}
         self._in_use: mx.array | None = None
         extra = min((size - files.least_bytes) / max(files.nbytes - files.least_bytes, 1), 1)
         self.nbytes = sum(self._add_banks(group, extra) for group in files.groups)
         self.share = self.nbytes / files.nbytes
 
-    def run(self, layer: str, chosen: mx.array, use: Callable[[], mx.array]) -> mx.array:
-        """`use` builds what reads the slots, once every expert in `chosen` [N, top] has one."""
+    def run(self, layer: str, chosen: mx.array, use: Callable[[mx.array], mx.array]) -> mx.array:
+        """`use` builds the work that reads the experts `chosen` [N, top], given their slots."""
         # No slot may be written while unfinished work still reads it.
         earlier, self._in_use = self._in_use, None
         mx.eval(chosen, earlier)
-        if self._reading:  # An interrupt left them running.
-            wait(self._reading)
-            self._reading = []
-        bank, missing, needed = self.banks[layer], [], np.unique(np.array(chosen)).tolist()
-        for expert in needed:
-            if (layer, expert) in bank.held:
-                bank.held.move_to_end((layer, expert))
-            else:
-                missing.append(expert)
-        if missing:
-            self._load(layer, missing, keep=len(chosen) < _SWEEP_FROM)
+        self._readers.settle()
+        self._filler.abandon()
+        bank, experts = self.banks[layer], np.array(chosen)
+        table, row = bank.table, bank.rows[layer]
+        needed = table.note(row, experts)
+        missing = needed[table.slots[row, needed] < 0]
+        for first in range(0, len(missing), _WAVE):
+            wave = missing[first : first + _WAVE]
+            slots = table.vacate(len(wave), row, needed)
+            self._load(bank.pieces[layer], [*zip(wave.tolist(), slots.tolist(), strict=True)])
+            table.assign(row, wave, slots)  # Not before all of their bytes have arrived.
         self.traffic.hits += len(needed) - len(missing)
-        self._in_use = use()
+        self._in_use = use(self._on_device(table.slots[row, experts].view(np.uint32)))
         return self._in_use
 
-    def _load(self, layer: str, experts: list[int], keep: bool) -> None:
-        """A slot is free until all of its expert has arrived."""
-        bank, matrices = self.banks[layer], self.matrices[layer]
-        while len(bank.free) < len(experts):
-            bank.free.append(bank.held.popitem(last=False)[1])
-        slots = bank.free[-len(experts) :]
-        jobs = [
-            (expert, slot, matrix.parts, places)
-            for expert, slot in zip(experts, slots, strict=True)
-            for matrix, places in zip(matrices, bank.places, strict=True)
-        ]
-        for first in range(1, min(len(jobs), _READERS)):
-            self._reading.append(self._readers.submit(self._read, jobs[first::_READERS]))
-        try:
-            (table := self._slots[layer])[experts] = slots
-            self.tables[layer].fill(0, table.nbytes, copying(table.tobytes()), self._staging)
-            self._read(jobs[::_READERS])
-        finally:
-            failures = [future.exception() for future in self._reading]
-            self._reading = []
-        if failure := next(filter(None, failures), None):
-            raise failure
-        del bank.free[-len(experts) :]
-        for expert, slot in zip(experts, slots, strict=True):
-            bank.held[layer, expert] = slot
-            bank.held.move_to_end((layer, expert), last=keep)
-        size = sum(part.elements * part.stored.size for matrix in matrices for part in matrix.parts)
-        self.traffic.misses += len(experts)
-        self.traffic.bytes_read += len(experts) * size
+    def _load(self, pieces: list[tuple[Part, Any]], pairs: list[tuple[int, int]]) -> None:
+        reads: list[Read] = []
+        converted = []
+        for part, (arena, count, n) in pieces:
+            for expert, slot in pairs:
+                into = self._filler.window(arena, (slot * count + n) * part.size, part.size)
+                if part.stored != part.dtype:
+                    converted.append((part, raw := memoryview(bytearray(part.stored_size)), into))
+                    into = raw
+                reads.append((part.file, part.offset + expert * part.stored_size, into))
+        self._readers.read(reads, ways=3 * len(pairs))
+        for part, raw, into in converted:
+            into[:] = part.converted(raw)
+        self._filler.commit()
+        self.traffic.misses += len(pairs)
+        self.traffic.bytes_read += len(pairs) * sum(part.stored_size for part, _ in pieces)
 
-    def _read(
-        self, jobs: list[tuple[int, int, tuple[Part, ...], list[tuple[Arena, int, int]]]]
-    ) -> None:
-        for expert, slot, parts, places in jobs:
-            for part, (arena, stride, start) in zip(parts, places, strict=True):
-                size, read = part.elements * part.dtype.size, partial(part.read, expert)
-                arena.fill(slot * stride + start, size, read, self._staging)
+    def _on_device(self, slots: np.ndarray) -> mx.array:
+        """On CUDA a new array from the host costs a page fault, so a step's is used again."""
+        if len(slots) > _FEW_TOKENS:
+            return mx.array(slots)
+        if slots.shape not in self._indices:
+            self._indices[slots.shape] = self._filler.arena(slots.shape, mx.uint32)
+        self._filler.window(arena := self._indices[slots.shape], 0, slots.nbytes)[:] = (
+            slots.tobytes()
+        )
+        self._filler.commit()
+        return arena.array
 
-    def _add_banks(self, group: dict[str, list[Matrix]], extra: float) -> int:
+    def _add_banks(self, group: Group, extra: float) -> int:
         """Room for one layer's experts, and for a share `extra` of the rest. -> its bytes."""
-        names, matrices = list(group), next(iter(group.values()))
-        experts = matrices[0].parts[0].shape[0]
-        slots = experts + int(extra * (len(names) - 1) * experts)
-        widest = 2 * max(x.parts[0].elements * x.parts[0].dtype.size for x in matrices)
+        layers, parts = list(group.items()), _parts(next(iter(group.values())))
+        experts = parts[0].shape[0]
+        slots = experts + int(extra * (len(layers) - 1) * experts)
+        widest = 2 * max(part.size for part in parts)
         count = min(math.ceil(slots * widest / _LARGEST_ARRAY), slots // experts)
         for first in range(count):
-            self.banks |= dict.fromkeys(names[first::count], _Bank(matrices, slots // count))
-        for name in names:
-            self.tables[name] = Arena((experts,), mx.uint32)
-            self._slots[name] = np.zeros(experts, np.uint32)
+            bank = _Bank(dict(layers[first::count]), slots // count, self._filler)
+            self.banks |= dict.fromkeys(bank.rows, bank)
         return slots // count * count * layer_bytes(group) // experts
 
 
@@ -154,18 +140,20 @@ class StreamingBuilder(Builder):
     def __init__(self, cache: ExpertCache, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._cache = cache
-        for matrix in (matrix for matrices in cache.matrices.values() for matrix in matrices):
+        for matrix in cache.matrices:
             for n, part in enumerate(matrix.parts):
-                self.identity.defer(matrix.name, n, part.shape, part.stored, part.read_bytes)
+                self.identity.defer(matrix.name, n, part.shape, part.stored, part.read)
 
     def layer(self, name: str, config: LayerConfig) -> Layer:
-        layer, cache = super().layer(name, config), self._cache
-        if name not in cache.banks:
+        layer = super().layer(name, config)
+        if name not in self._cache.banks:
             return layer
-        return StreamedLayer(
-            **vars(layer), slots=cache.tables[name].array, fetch=partial(cache.run, name)
-        )
+        return StreamedLayer(**vars(layer), fetch=partial(self._cache.run, name))
 
     def routed(self, name: str) -> RoutedExperts:
         *gate_up, down = self._cache.banks[name.removesuffix(".mlp.switch_mlp")].linears
         return RoutedExperts(self.kernels, Projection(tuple(gate_up)), down)
+
+
+def _parts(matrices: Sequence[Matrix]) -> list[Part]:
+    return [part for matrix in matrices for part in matrix.parts]

@@ -1,42 +1,22 @@
 """Routed experts that stay in their files, and are read one at a time."""
 
 import math
-import os
-import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_qnext.checkpoint.readers import WeightFile
 from mlx_qnext.checkpoint.stored import FLOATS, Stored
 from mlx_qnext.checkpoint.weights import Weights
-from mlx_qnext.errors import ModelError, QNextError
+from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.product import Packing
 from mlx_qnext.kernels.runners import gpu_backend
 
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
-
-
-class WeightFile:
-    """It stays open, so it stays readable if the folder is moved or replaced."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._data = 8 + int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
-
-    def read(self, offset: int, into: memoryview) -> None:
-        try:
-            while into and (count := os.preadv(self._descriptor, [into], self._data + offset)):
-                offset, into = offset + count, into[count:]
-        except OSError as error:
-            raise ModelError(
-                f"Cannot read {self._path}: {error.strerror}. Check the disk."
-            ) from None
-        if into:
-            raise ModelError(f"{self._path} has been cut short. Convert or download it again.")
 
 
 @dataclass(frozen=True)
@@ -49,20 +29,28 @@ class Part:
     stored: mx.Dtype
     dtype: mx.Dtype
 
-    @property
-    def elements(self) -> int:
-        """Of one expert."""
-        return math.prod(self.shape[1:])
+    @cached_property
+    def size(self) -> int:
+        """One expert's bytes in memory."""
+        return math.prod(self.shape[1:]) * self.dtype.size
 
-    def read_bytes(self, offset: int, into: memoryview) -> None:
+    @cached_property
+    def stored_size(self) -> int:
+        return math.prod(self.shape[1:]) * self.stored.size
+
+    def read(self, offset: int, into: memoryview) -> None:
         self.file.read(self.offset + offset, into)
 
-    def read(self, expert: int, into: memoryview) -> None:
-        size = self.elements * self.stored.size
-        if self.stored == self.dtype:
-            return self.read_bytes(expert * size, into)
-        self.read_bytes(expert * size, raw := memoryview(bytearray(size)))
-        into[:] = _converted(raw, self.stored, self.dtype).tobytes()
+    def converted(self, raw: memoryview) -> bytes:
+        """In NumPy, which has no bfloat16, since the GPU's queue would cost more."""
+        if self.stored == mx.bfloat16:
+            values = (np.frombuffer(raw, np.uint16).astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = np.frombuffer(raw, f"f{self.stored.size}").astype(np.float32)
+        if self.dtype != mx.bfloat16:
+            return values.astype(f"f{self.dtype.size}").tobytes()
+        bits = values.view(np.uint32)  # Rounded to the nearest, and ties to even.
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tobytes()
 
 
 @dataclass(frozen=True)
@@ -72,13 +60,15 @@ class Matrix:
     packing: Packing | None
 
 
-class ExpertFiles:
-    """`groups` has the layers whose experts are laid out alike: each layer's gate, up and down."""
+# Layers whose experts are laid out alike: by name, each one's gate, up and down.
+Group = dict[str, list[Matrix]]
 
+
+class ExpertFiles:
     def __init__(self, weights: Weights, dtype: mx.Dtype) -> None:
         """Raises if they cannot be read from where they are. It takes nothing from `weights`."""
         self._files: dict[Path, WeightFile] = {}
-        groups: dict[str, dict[str, list[Matrix]]] = defaultdict(dict)
+        groups: dict[str, Group] = defaultdict(dict)
         for name in weights:
             if (layer := name.removesuffix(".mlp.switch_mlp.down_proj.weight")) != name:
                 names = (f"{layer}.mlp.switch_mlp.{matrix}.weight" for matrix in _MATRICES)
@@ -112,21 +102,10 @@ class ExpertFiles:
         if (path := tensor.place[0]()) not in self._files:
             self._files[path] = WeightFile(path)
         running = dtype if tensor.dtype in FLOATS else tensor.dtype
-        return Part(self._files[path], tensor.place[1], tensor.shape, tensor.dtype, running)
+        file = self._files[path]
+        return Part(file, file.data_start + tensor.place[1], tensor.shape, tensor.dtype, running)
 
 
-def layer_bytes(group: dict[str, list[Matrix]]) -> int:
-    parts = (part for matrix in next(iter(group.values())) for part in matrix.parts)
-    return sum(math.prod(part.shape) * part.dtype.size for part in parts)
-
-
-def _converted(raw: memoryview, stored: mx.Dtype, dtype: mx.Dtype) -> np.ndarray:
-    """In NumPy, because the threads that read do no MLX work. It has no bfloat16."""
-    if stored == mx.bfloat16:
-        values = (np.frombuffer(raw, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    else:
-        values = np.frombuffer(raw, f"f{stored.size}").astype(np.float32)
-    if dtype != mx.bfloat16:
-        return values.astype(f"f{dtype.size}")
-    bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # To nearest, ties to even.
+def layer_bytes(group: Group) -> int:
+    matrices = next(iter(group.values()))
+    return sum(part.shape[0] * part.size for matrix in matrices for part in matrix.parts)

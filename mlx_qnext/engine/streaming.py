@@ -54,7 +54,7 @@ def stream_if_needed(
     if (planned := plan_streaming(checkpoint, plan, dtype)) is None:
         return None, plan
     files, cache = planned[0], ExpertCache(*planned)
-    for matrix in (matrix for matrices in cache.matrices.values() for matrix in matrices):
+    for matrix in cache.matrices:
         checkpoint.weights.pop(matrix.name)
     if warn:
         warnings.warn(

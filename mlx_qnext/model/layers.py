@@ -41,8 +41,9 @@ class Layer(Generic[Mixer]):
     ) -> tuple[mx.array, mx.array, DeltaState]:
         """-> the residual, the recurrent mixer's output, and its next state."""
         mixer: Any = self.mixer
-        residual, x = self.mixer_norm(residual, update)
-        return residual, *mixer(x, state, stepwise)
+        added: Sequence[mx.array] = self.mixer_norm(residual, update)
+        mixed, after = mixer(added[1], state, stepwise)
+        return added[0], mixed, after
 
     def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
         """-> the residual, and the MLP's output that is still to be added to it."""

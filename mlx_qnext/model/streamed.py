@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import ClassVar
 
 import mlx.core as mx
@@ -15,15 +15,13 @@ from mlx_qnext.model.tracing import Traced
 
 @dataclass(frozen=True)
 class StreamedLayer(Layer):
-    """Its MLP's matrices hold slots, and `slots` [E] gives each expert's.
+    """Its MLP's matrices hold slots. `fetch(chosen, use)` calls `use` with the chosen experts'.
 
-    `fetch(chosen, use)` calls `use` once that is true of the chosen ones. The work on either side
-    of it is compiled apart.
+    The work on either side of that is compiled apart.
     """
 
     mlp: MixtureOfExperts
-    slots: mx.array
-    fetch: Callable[[mx.array, Callable[[], mx.array]], mx.array]
+    fetch: Callable[[mx.array, Callable[[mx.array], mx.array]], mx.array]
     traceable: ClassVar[bool] = False
 
     def recur(
@@ -36,7 +34,7 @@ class StreamedLayer(Layer):
 
     def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
         residual, x, chosen, *rest = self._route(residual, mixed)
-        return residual, self.fetch(chosen, partial(self._combine, x, chosen, self.slots, *rest))
+        return residual, self.fetch(chosen, lambda slots: self._combine(x, slots, *rest))
 
     @cached_property
     def _step(self) -> Traced[list[mx.array]]:
@@ -60,7 +58,4 @@ class StreamedLayer(Layer):
 
     @cached_property
     def _combine(self) -> Traced[mx.array]:
-        mlp = self.mlp
-        return Traced(
-            lambda x, chosen, slots, *rest: mlp.combine(x, slots[chosen], *rest), mlp.kernels
-        )
+        return Traced(self.mlp.combine, self.mlp.kernels)

@@ -1,0 +1,91 @@
+"""Many small reads at once. They take less time than threads take to hand Python's lock around."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from queue import SimpleQueue
+
+from mlx_qnext.errors import ModelError
+
+_THREADS = 8
+
+
+class WeightFile:
+    """It stays open, so it stays readable if the folder is moved or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.data_start = 8 + int.from_bytes(os.pread(self.descriptor, 8, 0), "little")
+
+    def read(self, offset: int, into: memoryview) -> None:
+        try:
+            while into and (count := os.preadv(self.descriptor, [into], offset)):
+                offset, into = offset + count, into[count:]
+        except OSError as error:
+            reason = f"Cannot read {self._path}: {error.strerror}. Check the disk."
+            raise ModelError(reason) from None
+        if into:
+            raise ModelError(f"{self._path} has been cut short. Convert or download it again.")
+
+
+Read = tuple[WeightFile, int, memoryview]
+
+
+class _Share:
+    """One thread's reads, prepared so that it runs no Python between them."""
+
+    def __init__(self, reads: Sequence[Read]) -> None:
+        files, offsets, places = zip(*reads, strict=True)
+        descriptors = [file.descriptor for file in files]
+        self.reads, self.total = reads, 0
+        self._counts = map(os.preadv, descriptors, zip(places), offsets)
+        self.finished = threading.Lock()
+        self.finished.acquire()
+
+    def run(self) -> None:
+        try:
+            self.total = sum(self._counts)
+        except OSError:
+            self.total = -1
+        finally:
+            self.finished.release()
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[_Share | None] = SimpleQueue()
+        self._started: list[_Share] = []
+        for _ in range(_THREADS - 1):
+            threading.Thread(target=_work, args=(self._queue,), daemon=True).start()
+            weakref.finalize(self, self._queue.put, None)
+
+    def read(self, reads: Sequence[Read], ways: int) -> None:
+        """They are dealt out in turn to at most `ways` threads, this one included."""
+        ways = min(ways, _THREADS, len(reads))
+        own, *others = shares = [_Share(reads[first::ways]) for first in range(ways)]
+        try:
+            for share in others:
+                self._queue.put(share)
+                self._started.append(share)
+            own.run()
+        finally:
+            self.settle()
+        for share in shares:
+            if share.total != sum(len(into) for _, _, into in share.reads):
+                for file, offset, into in share.reads:  # To finish them, or to name the fault.
+                    file.read(offset, into)
+
+    def settle(self) -> None:
+        """Wait for every read, such as those that an interrupt left running."""
+        while self._started:
+            with self._started[-1].finished:
+                self._started.pop()
+
+
+def _work(queue: SimpleQueue[_Share | None]) -> None:
+    while share := queue.get():
+        share.run()
+        del share  # Its windows would keep their arrays alive.
