@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NoReturn
 
 from mlx_qnext.cluster.leader import SplitModel
 from mlx_qnext.engine import sessions
@@ -32,3 +33,9 @@ class SplitEngine(DirectEngine):
         if notice:
             warnings.warn(notice, SessionWarning, stacklevel=2)
         return session
+
+    def save_sequence(self, /, path: str | os.PathLike[str], sequence_id: Hashable) -> NoReturn:
+        self.model.export_states(())
+
+    def load_sequence(self, /, path: str | os.PathLike[str], sequence_id: Hashable) -> NoReturn:
+        self.model.import_states(None)
