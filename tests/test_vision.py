@@ -247,6 +247,6 @@ def test_the_bench_gives_mlx_vlm_the_same_prompt(monkeypatch):
     monkeypatch.setattr(
         shapes, "_SMALL_TOWER", {"depth": 1, "hidden_size": 64, "intermediate_size": 64}
     )
-    with shape_folder(shapes.with_tower("0.8B")) as folder:
-        figures = picture_waits(folder, 256, 1)
+    with shape_folder(shapes.with_tower("0.8B"), weights=False) as folder:
+        figures = picture_waits(folder, True, 256, 1)
     assert 64 < figures["picture_tokens"] < 90 and figures["picture_baseline"] > 0

@@ -83,9 +83,9 @@ class Baseline:
         mx.synchronize(generation_stream)
 
     def steps(self, prompts: Sequence[list[int]]) -> Iterator[int]:
-        generator = BatchGenerator(
-            self._model, max_tokens=2**30, completion_batch_size=len(prompts)
-        )
+        # Prompts go one by one, since MLX on CUDA cannot launch the experts' product for eight.
+        sizes = {"completion_batch_size": len(prompts), "prefill_batch_size": 1}
+        generator = BatchGenerator(self._model, max_tokens=2**30, **sizes)
         with closing(generator):
             generator.insert(list(prompts))
             while True:

@@ -55,6 +55,8 @@ def compare(
         raise QNextError(f"{name} is not a Qwen hybrid, so it runs on mlx-lm's own graph here too.")
     checkpoint = open_hybrid(settings, open_stored(folder) if folder else random_tensors(settings))
     _require_runnable(name, checkpoint, workload)
+    if workload.picture and not (checkpoint.parts.vision if folder else with_tower(name)):
+        raise QNextError(f"{name} has no vision tower. Leave out --picture.")
 
     say(f"{name}: mlx-lm")
     with its_metal_kernel():
@@ -83,8 +85,8 @@ def compare(
                 figures["startup"] = startup.seconds_to_first_token(program, files, workload.runs)
     if workload.picture:
         say(f"{name}: an image")
-        with nullcontext(folder) if folder else shape_folder(with_tower(name)) as files:
-            ours |= picture_waits(files, workload.picture, workload.runs)
+        with nullcontext(folder) if folder else shape_folder(with_tower(name), False) as files:
+            ours |= picture_waits(files, not folder, workload.picture, workload.runs)
     budgets = []
     if workload.budgets:
         say(f"{name}: experts from disk")

@@ -26,10 +26,12 @@ _PICTURE_TEMPLATE = (
 
 
 @contextmanager
-def shape_folder(settings: dict[str, Any]) -> Iterator[Path]:
+def shape_folder(settings: dict[str, Any], weights: bool = True) -> Iterator[Path]:
     """A temporary checkpoint, with a tokenizer as large as the real one."""
     with TemporaryDirectory() as scratch:
-        _write_weights(settings, folder := Path(scratch))
+        folder = Path(scratch)
+        if weights:
+            _write_weights(settings, folder)
         for name in ("tokenizer_config.json", "chat_template.jinja"):
             shutil.copyfile(DEMO_FOLDER / name, folder / name)
         tokenizer = read_json(DEMO_FOLDER / "tokenizer.json")

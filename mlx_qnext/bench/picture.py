@@ -3,8 +3,10 @@
 import gc
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
@@ -12,21 +14,30 @@ from PIL import Image
 
 from mlx_qnext.bench.baseline import its_metal_kernel
 from mlx_qnext.bench.measure import Figures, settled_memory
-from mlx_qnext.checkpoint.folder import read_config
-from mlx_qnext.engine.direct import Messages
-from mlx_qnext.engine.loading import load
+from mlx_qnext.bench.shapes import random_tensors
+from mlx_qnext.checkpoint.defaults import Defaults
+from mlx_qnext.checkpoint.folder import open_hybrid, read_config
+from mlx_qnext.checkpoint.tensors import open_stored
+from mlx_qnext.checkpoint.vision import build_tower
+from mlx_qnext.engine.direct import DirectEngine, Messages
+from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.loading import ready_model
+from mlx_qnext.engine.memory import MemoryPlan, memory_budget
+from mlx_qnext.engine.sight import Eyes
 from mlx_qnext.errors import QNextError
+from mlx_qnext.text.template import ChatTemplate
+from mlx_qnext.text.tokenizer import Tokenizer
 
 _WARM_RUNS = 2
 
 
-def picture_waits(folder: Path, side: int, runs: int) -> Figures:
-    """In seconds, from a PIL image that neither has seen before."""
+def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures:
+    """In seconds, from a PIL image that neither has seen. A shape's folder needs no weights."""
     try:
+        from mlx_vlm import utils
         from mlx_vlm.generate import generate_step
         from mlx_vlm.models.qwen3_5 import gated_delta
         from mlx_vlm.models.qwen3_vl.processing_qwen3_vl import Qwen3VLImageProcessor
-        from mlx_vlm.utils import load_model
     except ImportError:
         raise QNextError("--picture compares with mlx-vlm. Run `pip install mlx-vlm`.") from None
 
@@ -46,18 +57,29 @@ def picture_waits(folder: Path, side: int, runs: int) -> Figures:
         next(steps)
 
     def measure_ours() -> tuple[float, Sequence[int]]:
-        engine = load(folder)
+        tensors = random_tensors(settings) if is_shape else open_stored(folder)
+        checkpoint, tokenizer = open_hybrid(settings, tensors), Tokenizer.from_folder(folder)
+        memory, model = MemoryPlan(estimate(checkpoint), memory_budget()), ready_model(checkpoint)
+        eyes = Eyes(folder, settings, model.dtype, partial(build_tower, checkpoint, settings))
+        text = tokenizer, ChatTemplate.from_folder(folder, tokenizer), Defaults(frozenset(), {})
+        engine = DirectEngine(model, *text, memory, eyes=eyes)
         seconds = wait(lambda image: engine.chat(_asking(image), max_tokens=1, temperature=0))
         return seconds, engine.chat_request(_asking(_noise(side, 0))).prompt
 
-    (ours, prompt), settings = measure_ours(), read_config(folder)
+    settings = read_config(folder)
+    ours, prompt = measure_ours()
     gc.collect()
     settled_memory()
     ids = mx.array([[settings["image_token_id"] if token < 0 else token for token in prompt]])
-    patch = settings["vision_config"]["patch_size"]
-    processor = Qwen3VLImageProcessor(patch_size=patch, min_pixels=1, max_pixels=2**24)
+    size = settings["vision_config"]["patch_size"]
+    processor = Qwen3VLImageProcessor(patch_size=size, min_pixels=1, max_pixels=2**24)
+    if is_shape:
+        (folder / "model.safetensors").touch()
+        with patch.object(utils, "_load_safetensors", lambda _: random_tensors(settings)):
+            model = utils.load_model(folder)
+    else:
+        model = utils.load_model(folder)
     with its_metal_kernel(gated_delta):
-        model = load_model(folder)
         baseline = wait(theirs)
     return {"picture_tokens": len(prompt), "picture": ours, "picture_baseline": baseline}
 
