@@ -1,5 +1,6 @@
 import functools
 import os
+from collections import Counter
 
 import pytest
 from huggingface_hub import constants
@@ -13,6 +14,16 @@ from tests import tiny
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if thinned := item.get_closest_marker("thinned"):
+            if seen[item.function] % thinned.args[0]:
+                item.add_marker("lengthy")
+            seen[item.function] += 1
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,7 @@ def values(entries):
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "dense", "moe", "llama"])
+@pytest.mark.thinned(2)
 def test_each_row_has_its_solo_logits(tiny_folder, llama_folder, name):
     engine = qn.load(llama_folder if name == "llama" else tiny_folder(name), prefill_chunk=16)
     prompts = [(tiny.TOKENS * 2)[n : n + length] for n, length in enumerate((1, 2, 3, 40, 3))]
@@ -71,6 +72,7 @@ def test_each_row_has_its_solo_logits(tiny_folder, llama_folder, name):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.thinned(3)
 def test_state_is_released_exactly_once_under_churn(shallow_folder, seed, monkeypatch):
     """Four places, and memory that replies outgrow, for many requests that end in every way."""
     chance, cold = random.Random(seed), qn.load(shallow_folder, speculate=False)
@@ -247,6 +249,7 @@ def test_logprobs_are_the_models_own(tiny_folder, speculate):
 
 @pytest.mark.parametrize("budget", [None, 2])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 1, "top_k": 3}])
+@pytest.mark.thinned(3)
 def test_a_schema_holds_under_speculation_and_in_a_batch(sampling, budget):
     fields = {"sum": {"type": "integer", "minimum": 0, "maximum": 999}, "ok": {"type": "boolean"}}
     schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
@@ -273,6 +276,7 @@ def test_tool_choice_forces_or_forbids_a_call(demo):
     assert not forbidden.tool_calls and "<tool_call>" not in forbidden.text
 
 
+@pytest.mark.lengthy
 def test_tool_rounds_do_not_get_dearer():
     engine, messages, work = spied("demo"), [user("What is the weather in Paris?")], []
     for n in range(10):

@@ -54,6 +54,7 @@ def test_a_token_reads_only_the_experts_that_it_uses():
     assert bytes_per_token(checkpoint, 0) == pytest.approx(3e9 * 4.5 / 8 + 30 * 4.2e6, rel=0.03)
 
 
+@pytest.mark.lengthy
 def test_the_json_report(monkeypatch, capsys):
     monkeypatch.setitem(shapes.SHAPES, "0.8B", shapes.SHAPES["0.8B"] | SMALL)
     with pytest.raises(SystemExit) as exit_:

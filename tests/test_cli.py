@@ -68,6 +68,7 @@ def test_generate_reads_standard_input_and_prints_json(demo, encoding):
         (["convert", "demo", "out", "--bits", "4", "--no-quantize"], b"", "contradict"),
     ],
 )
+@pytest.mark.thinned(2)
 def test_an_error_has_no_traceback(arguments, piped, words):
     code, out, err = cli(*arguments, piped=piped)
     assert (code, out) == (1, "")

@@ -64,6 +64,7 @@ def check(scratch, count, cases, refusals=None, others=None):
     return found
 
 
+@pytest.mark.thinned(2)
 def test_two_ranks_give_one_process_s_logits(tmp_path, tiny_folder, shallow_folder):
     cases = {
         "turns": {"model": shallow_folder, "script": "turns"},
@@ -157,6 +158,7 @@ def test_generate_under_mlx_launch(demo):
     assert json.loads(result.stdout)["tokens"] == expected.tokens and not result.stderr
 
 
+@pytest.mark.lengthy
 def test_a_chat_is_saved_and_resumed(tmp_path):
     chat = [*COMMAND, "chat", "demo", "--split", "pipeline", "--max-tokens", "3", *GREEDY]
     for flags in ([], ["--resume"]):

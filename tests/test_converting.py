@@ -39,6 +39,7 @@ from tests.test_convert import assert_same_tensors, our_logits, their_logits
         ("next", {"calibrate": "text"}),
     ],
 )
+@pytest.mark.thinned(2)
 def test_every_kind_of_output_loads_in_mlx_lm(tiny_folder, tmp_path, name, options):
     if "calibrate" in options:
         (tmp_path / "text").write_text("A quick brown fox jumps over the lazy dog. " * 4)

@@ -85,7 +85,9 @@ class SlowReader:
                 0, 0, -1:
             ]
             marks.append(DeltaState(x, x))
-        return mx.zeros_like(x) * mx.isnan(x), HybridState((0,), (0,), tuple(marks[:1]), tuple(caches))
+        return mx.zeros_like(x) * mx.isnan(x), HybridState(
+            (0,), (0,), tuple(marks[:1]), tuple(caches)
+        )
 
     def logits(self, features):
         return features

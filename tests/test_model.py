@@ -58,6 +58,7 @@ def test_rows_of_a_batch_keep_their_own_positions(tiny_folder):
     state = replace(
         alone[0],
         lengths=lengths,
+        lags=(0, 0, 0),
         recurrent=tuple(
             DeltaState(*(mx.concatenate(list(rows)) for rows in zip(*layer, strict=True)))
             for layer in zip(*(s.recurrent for s in alone), strict=True)

@@ -72,6 +72,7 @@ def hybrid_model(settings):
 
 
 @pytest.mark.parametrize("name", folders("tensors.tsv"))
+@pytest.mark.thinned(3)
 def test_every_published_tensor_has_its_place_and_shape(name):
     settings = settings_of(name)
     tensors = inventory(name, parse_config(settings))

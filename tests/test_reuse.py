@@ -38,6 +38,7 @@ def cancel_at(position):
 
 @pytest.mark.parametrize("thinking", [True, False])
 @pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.thinned(5)
 def test_only_what_differs_is_read(tiny_folder, tmp_path, template, thinking):
     folder = shutil.copytree(tiny_folder("dense"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATES[template], encoding="utf-8")
@@ -88,6 +89,7 @@ def test_a_new_turn_and_a_retry_copy_no_keys_or_values(monkeypatch):
 
 
 @pytest.mark.parametrize("budget", range(700_000, 1_500_001, 200_000))
+@pytest.mark.thinned(3)
 def test_edits_and_new_chats_are_reused_whether_or_not_two_branches_fit(cold_demo, budget):
     engine = spied("demo", snapshot_memory=budget, speculate=False, prefill_chunk=4096)
     system = {"role": "system", "content": "the red cat " * 90}
@@ -213,6 +215,7 @@ def test_any_sequence_of_events_equals_cold_runs(
         assert engine.snapshot_bytes <= budget
 
 
+@pytest.mark.lengthy
 def test_memory_levels_off_over_a_thousand_conversations(shallow_folder):
     budget, words = 1_000_000, random.Random(0)
     engine, levels, reused = qn.load(shallow_folder, snapshot_memory=budget), [], 0

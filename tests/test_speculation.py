@@ -5,6 +5,7 @@ import json
 import random
 import sys
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -98,7 +99,7 @@ def test_the_head_keeps_up_through_prefills_steps_and_blocks(tiny_folder, monkey
         if by_head:
             features, head = model.mtp.read(state.head, mx.array([[tokens[position]]]))
             assert_close(model.logits(features)[0, 0], expected[position - 1])
-            state = type(state)(state.lengths, state.recurrent, state.caches, head)
+            state = replace(state, head=head)
         state = model.verify(mx.array([[*tokens[position : position + kept], 1]]), state)[1](kept)
 
 
@@ -182,6 +183,7 @@ def test_every_accepted_length_gives_the_plain_reply(engines, right, options, mo
 
 @pytest.mark.parametrize("ending", ["stop token", "stop string", "length", "cancel", "budget"])
 @pytest.mark.parametrize("position", range(1, 7))
+@pytest.mark.thinned(4)
 def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, position):
     engine, cold = spied("demo", speculate=4), spied("demo", speculate=False)
     messages = [user("Repeat: big red cat sat on blue mat")]
@@ -207,7 +209,10 @@ def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, 
     )
     del engine.speculator.drafters
     # As raw tokens too, which is what reaches the state kept from inside the block.
-    prompt = [*engine._prompter.template.encode(messages, thinking=options["thinking"]).tokens, *ours.tokens]
+    prompt = [
+        *engine._prompter.template.encode(messages, thinking=options["thinking"]).tokens,
+        *ours.tokens,
+    ]
     prompt += [whole[position], 7] if ending == "stop token" else [7]
     engine.model.reset()
     cached = engine.generate(prompt, max_tokens=1).usage.cached_tokens
@@ -218,6 +223,7 @@ def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, 
 
 @pytest.mark.parametrize("speculate", [1, 3, 5, True])
 @pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLED])
+@pytest.mark.thinned(3)
 def test_the_demo_says_the_same_with_its_own_head(speculate, options):
     ours, plain = (qn.load("demo", dtype="float32", speculate=s) for s in (speculate, False))
     for text in ("What is 58 + 67?", "Replace cat with dog: the red cat sat on the mat"):

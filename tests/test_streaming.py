@@ -14,9 +14,10 @@ from mlx_qnext.bench import shapes
 from mlx_qnext.bench.budgets import under_budget
 from mlx_qnext.bench.folders import shape_folder
 from mlx_qnext.bench.measure import Workload
-from mlx_qnext.checkpoint import expert_cache, expert_files
-from mlx_qnext.checkpoint.expert_slots import SlotTable
 from mlx_qnext.checkpoint.folder import open_hybrid, read_config
+from mlx_qnext.checkpoint.streaming import cache as expert_cache
+from mlx_qnext.checkpoint.streaming import files as expert_files
+from mlx_qnext.checkpoint.streaming.slots import SlotTable
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.main import main
 from mlx_qnext.engine import loading

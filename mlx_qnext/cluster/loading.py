@@ -75,8 +75,6 @@ def load_split(
             raise QNextError("Only Qwen's hybrid models can be split. Leave out the split.")
         whole = adapted(open_hybrid(settings, open_stored(folder)), lora)
         activations, kv_bits = checked_dtype(dtype) or whole.weights.dtype, kv_bits and int(kv_bits)
-        if kv_bits and whole.config.attention.dim % 32:
-            raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
         terms = {
             "version of mlx-qnext": __version__,
             "split": split,

@@ -12,8 +12,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.defaults import Defaults
-from mlx_qnext.checkpoint.expert_cache import ExpertCache
-from mlx_qnext.engine import sessions
+from mlx_qnext.checkpoint.streaming.cache import ExpertCache
+from mlx_qnext.engine import saved_state, sessions
 from mlx_qnext.engine.logprobs import piece_logprobs
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import Options, make_options
@@ -28,7 +28,7 @@ from mlx_qnext.engine.sampling import not_a_number
 from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sessions import Session, SessionWarning
 from mlx_qnext.engine.sight import Eyes
-from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots, pack
+from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots
 from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import LanguageModel, State
@@ -81,7 +81,7 @@ class DirectEngine:
         self.speculator = speculator
         self.experts = experts  # If they are read from disk.
         self.scheduler = Scheduler()
-        self._prompter = Prompter(tokenizer, template, model.vocab_size, model.context_length, eyes)
+        self._prompter = Prompter(tokenizer, template, model, eyes)
         self._sampling = defaults.sampling
         self._stop_tokens = defaults.stop_tokens | tokenizer.stop_tokens
         self._guides = Guides(tokenizer, template, self._stop_tokens, model.vocab_size)
@@ -203,9 +203,9 @@ class DirectEngine:
         turns = plain_copy(sessions.storable(messages), "messages")
         if not isinstance(turns, list):
             raise QNextError("messages is not a list. Pass the conversation's messages.")
-        encode = partial(self._probe, template, chosen.max_pixels)
-        kept = sessions.worth_saving(turns, encode, self._snapshots)
-        sessions.save(path, self.session(turns, options), self._identify, self.model, kept)
+        encode = partial(self._prompter.probe, template, chosen.max_pixels)
+        kept = saved_state.worth_saving(turns, encode, self._snapshots)
+        saved_state.save(path, self.session(turns, options), self._identify, self.model, kept)
 
     @_in_turn
     def load_session(self, path: str | os.PathLike[str]) -> Session:
@@ -215,9 +215,9 @@ class DirectEngine:
             warnings.warn(notice, SessionWarning, stacklevel=2)
         room = min(self.memory.spare(1, 1), self.memory.snapshot_limit(math.inf))
         try:
-            kept = sessions.read_state(path, self._identify, self.model, self._snapshots, room)
+            kept = saved_state.read_state(path, self._identify, self.model, self._snapshots, room)
             self._snapshots.restore([snapshot for snapshot in kept if snapshot.prefix])
-        except sessions.UnusableState as why:
+        except saved_state.UnusableState as why:
             notice = f"The session's saved state {why}, so its messages will be read again."
             warnings.warn(notice, SessionWarning, stacklevel=2)
         return session
@@ -228,7 +228,7 @@ class DirectEngine:
         if not _is_id(sequence_id) or sequence_id not in self._sequences:
             raise QNextError(f"There is no sequence {sequence_id!r}. Start one with forward.")
         kept = [Snapshot(b"", self._sequences[sequence_id], Kind.KEY)]
-        sessions.save(path, self._blank_session, self._identify, self.model, kept)
+        saved_state.save(path, self._blank_session, self._identify, self.model, kept)
 
     @_in_turn
     def load_sequence(self, path: str | os.PathLike[str], sequence_id: Hashable) -> int:
@@ -237,20 +237,13 @@ class DirectEngine:
             raise QNextError("Give the sequence an ID, such as a string or a number.")
         room = self.memory.spare(1, 1)
         try:
-            kept = sessions.read_state(path, self._identify, self.model, self._snapshots, room)
+            kept = saved_state.read_state(path, self._identify, self.model, self._snapshots, room)
             if not kept:
-                raise sessions.UnusableState("is empty")
-        except sessions.UnusableState as why:
+                raise saved_state.UnusableState("is empty")
+        except saved_state.UnusableState as why:
             raise QNextError(f"The state saved as {path} {why}. Run its tokens again.") from None
         self._sequences[sequence_id] = kept[-1].state
         return kept[-1].length
-
-    def _probe(self, template: dict[str, Any], max_pixels: int | None, messages: Messages) -> bytes:
-        try:
-            return pack(self._prompter.chat(messages, template, max_pixels).tokens)
-        except QNextError:  # If only a picture has gone, the messages are still worth saving.
-            self._prompter.template.encode(messages, **template)
-            return b""
 
     def _identify(self, tokens: Sequence[int]) -> str:
         eyes = self._prompter.eyes if min(tokens, default=0) < 0 else None

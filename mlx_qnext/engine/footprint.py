@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
 from mlx_qnext.checkpoint.weights import Weights
+from mlx_qnext.errors import QNextError
 from mlx_qnext.model.attention import MAX_SCORES
 from mlx_qnext.model.config import ExpertsConfig, ModelConfig
 from mlx_qnext.model.kv_cache import kv_packing, round_up
@@ -55,6 +56,8 @@ def estimate(
     one_state = (
         delta.values * delta.key_dim * 4 + (config.conv_taps - 1) * delta.channels * dtype.size
     )
+    if kv_bits and attention.dim % 32:
+        raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
     packing = kv_packing(kv_bits, attention.dim)
     element = (
         packing["bits"] / 8 + 2 * dtype.size / packing["group_size"] if packing else dtype.size

@@ -12,7 +12,6 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.config import family_of
 from mlx_qnext.checkpoint.defaults import read_defaults
-from mlx_qnext.checkpoint.expert_cache import StreamingBuilder
 from mlx_qnext.checkpoint.files import user_path
 from mlx_qnext.checkpoint.folder import HybridCheckpoint, open_hybrid, read_config
 from mlx_qnext.checkpoint.foreign import lazy_foreign
@@ -21,6 +20,7 @@ from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.loader import Builder, build_head, build_model
 from mlx_qnext.checkpoint.lora import Adapter, adapted, open_adapter
+from mlx_qnext.checkpoint.streaming.cache import StreamingBuilder
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.vision import TowerLoader
 from mlx_qnext.checkpoint.weights import Weights
@@ -92,8 +92,6 @@ def load(
     if family_of(settings):
         checkpoint = adapted(open_hybrid(settings, open_stored(folder)), lora)
         activations, kv_bits = activations or checkpoint.weights.dtype, kv_bits and int(kv_bits)
-        if kv_bits and checkpoint.config.attention.dim % 32:
-            raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
         head, no_head = _head(checkpoint, settings, mtp) if depth != 0 else (None, None)
         if head and mtp is None and _crowds_out(plan, checkpoint, head, activations, kv_bits):
             head, no_head = None, "the memory budget has no room for it"

@@ -7,6 +7,7 @@ from typing import Any
 from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.sight import Eyes, Sight
 from mlx_qnext.errors import ContextError, QNextError
+from mlx_qnext.model.interface import LanguageModel
 from mlx_qnext.text.parts import take_media
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -31,8 +32,7 @@ class Prompt:
 class Prompter:
     tokenizer: Tokenizer
     template: ChatTemplate
-    vocab_size: int
-    context_length: int | None
+    model: LanguageModel
     eyes: Eyes | None = None
 
     def chat(self, messages: object, options: Mapping[str, Any], max_pixels: int | None) -> Prompt:
@@ -47,8 +47,19 @@ class Prompter:
         tokens = self._valid(prompt.tokens)
         if not (media and self.eyes):
             return Prompt(tokens, prompt.thinking)
-        sight = self.eyes.look(tokens, media, self.tokenizer, max_pixels, self.context_length or 0)
+        limit = self.model.context_length or 0
+        sight = self.eyes.look(tokens, media, self.tokenizer, max_pixels, limit)
         return Prompt(sight.tokens, prompt.thinking, sight)
+
+    def probe(
+        self, options: Mapping[str, Any], max_pixels: int | None, messages: object
+    ) -> list[int]:
+        """The tokens, or none if a picture has gone: the messages are then still worth saving."""
+        try:
+            return self.chat(messages, options, max_pixels).tokens
+        except QNextError:
+            self.template.encode(messages, **options)
+            return []
 
     def raw(self, prompt: str | Iterable[int], room: int = 0) -> list[int]:
         """Valid token IDs that leave `room` positions of the context for other tokens."""
@@ -64,14 +75,14 @@ class Prompter:
         return ids
 
     def require_context(self, tokens: int) -> None:
-        if (limit := self.context_length) and tokens > limit:
+        if (limit := self.model.context_length) and tokens > limit:
             raise ContextError(
                 f"This needs {tokens:,} tokens of context, and the model has {limit:,}. "
                 "Shorten the prompt, or start a new conversation."
             )
 
     def _valid(self, tokens: Iterable[Any]) -> list[int]:
-        last = self.vocab_size - 1
+        last = self.model.vocab_size - 1
         ids = [
             token
             if type(token) is int and 0 <= token <= last

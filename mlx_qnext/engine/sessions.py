@@ -1,4 +1,4 @@
-"""A conversation on disk: its messages in JSON, and beside them the state that saves a prefill.
+"""A conversation on disk: its messages in JSON, and beside them a file of saved state.
 
 The state names its own model and tokens, so neither file has to trust the other.
 """
@@ -6,21 +6,16 @@ The state names its own model and tokens, so neither file has to trust the other
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
 from mlx_qnext.checkpoint.files import read_text, user_path
 from mlx_qnext.checkpoint.private import write_private
-from mlx_qnext.engine.snapshots import Kind, Snapshot, Snapshots, pack, unpack
-from mlx_qnext.engine.state_file import read_tree, write_tree
+from mlx_qnext.engine.state_file import read_tree
 from mlx_qnext.errors import QNextError
 from mlx_qnext.media.sources import data_url
-from mlx_qnext.model.interface import LanguageModel
 from mlx_qnext.text.messages import Json, normalize_messages, plain_copy
 from mlx_qnext.text.parts import Medium, with_sources
 
@@ -28,9 +23,6 @@ FORMAT_KEY, FORMAT_VERSION = "mlx_qnext_session", 1
 # JSON leaves these as they are; a terminal would obey them, or UTF-8 cannot hold them.
 _UNSAFE = re.compile("[\x7f-\x9f\ud800-\udfff]")
 _URL = re.compile(r"\s*(data:|\w+://)", re.IGNORECASE)
-
-# From a state's tokens to what marks it as one model's.
-Identify = Callable[[Sequence[int]], str]
 
 
 class SessionWarning(UserWarning):
@@ -98,79 +90,6 @@ def read_session(path: str | os.PathLike[str]) -> tuple[Session, str]:
             )
         raise QNextError(f"{file} is not a session, or is damaged ({damage}).") from None
     return _parse(document, file), ""
-
-
-def save(
-    path: str | os.PathLike[str],
-    session: Session,
-    identity: Identify,
-    model: LanguageModel,
-    kept: Sequence[Snapshot],
-) -> None:
-    """`kept` lie along one sequence, shortest first. One from `forward` has no tokens."""
-    file, state_file = session_files(path)
-    require_replaceable(file)
-    write_session(file, session)
-    tokens = unpack(kept[-1].prefix) if kept else []
-    tree = {
-        FORMAT_KEY: FORMAT_VERSION,
-        "identity": identity(tokens),
-        "session": session.to_json(),
-        "tokens": mx.array(tokens, mx.int32),
-        "states": model.export_states([snapshot.state for snapshot in kept]) if kept else None,
-        "features": kept[-1].features if kept else None,
-    }
-    write_tree(state_file, tree)
-
-
-class UnusableState(Exception):
-    """Its text completes "The saved state ..."."""
-
-
-def read_state(
-    path: str | os.PathLike[str],
-    identity: Identify,
-    model: LanguageModel,
-    snapshots: Snapshots,
-    room: float,
-) -> list[Snapshot]:
-    """What `save` kept. `snapshots` give way, so that with these they take at most `room` bytes."""
-    _, file = session_files(path)
-    try:
-        size, tree = file.stat().st_size, read_tree(file)
-    except FileNotFoundError:
-        raise UnusableState("is missing") from None
-    except OSError as error:
-        raise UnusableState(f"cannot be read ({error.strerror})") from None
-    except (ValueError, KeyError, RuntimeError):
-        raise UnusableState("is damaged") from None
-    if tree.get(FORMAT_KEY) != FORMAT_VERSION:
-        raise UnusableState("is from a newer mlx-qnext")
-    if tree["identity"] != identity(tokens := tree["tokens"].tolist()):
-        raise UnusableState("is from another model, adapter, quantization, dtype or kv_bits")
-    if size > room:
-        raise UnusableState("does not fit in the memory for it")
-    snapshots.shrink(room - size, room - size)
-    states = model.import_states(tree["states"]) if tree["states"] else []
-    kept = [Snapshot(pack(tokens[: state.lengths[0]]), state, Kind.KEY) for state in states]
-    if kept:
-        kept[-1].features = tree.get("features")
-    mx.eval([(snapshot.state.arrays(), snapshot.features) for snapshot in kept])
-    return kept
-
-
-def worth_saving(
-    turns: list[Json], encode: Callable[[list[Json]], bytes], snapshots: Snapshots
-) -> list[Snapshot]:
-    """Those for the next request, and for asking the last question again, changed or not."""
-    question = {"role": "user", "content": "?"}
-    if turns and isinstance(turns[-1], dict) and turns[-1].get("role") in ("user", "tool"):
-        whole = encode(turns)  # The reply is still to come, so the prompt is known to its end.
-        prompts = [whole, whole[:-4], encode([*turns[:-1], question])]
-    else:
-        prompts = [encode([*turns[:end], question]) for end in (None, -2)]
-    kept = {snapshot for prompt in prompts if (snapshot := snapshots.longest(prompt))}
-    return sorted((s for s in kept if prompts[0].startswith(s.prefix)), key=lambda s: s.length)
 
 
 def _parse(document: Any, file: Path) -> Session:

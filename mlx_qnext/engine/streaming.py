@@ -4,9 +4,9 @@ import warnings
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.expert_cache import ExpertCache
-from mlx_qnext.checkpoint.expert_files import ExpertFiles
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
+from mlx_qnext.checkpoint.streaming.cache import ExpertCache
+from mlx_qnext.checkpoint.streaming.files import ExpertFiles
 from mlx_qnext.engine.memory import USEFUL_CONTEXT, MemoryPlan, size_text
 from mlx_qnext.errors import QNextError
 

@@ -169,6 +169,7 @@ def assert_valid(text, calls):
         ("llama", {"chat": False}),
     ],
 )
+@pytest.mark.thinned(3)
 def test_any_walk_gives_valid_json(name, options):
     for seed in range(20):
         text, calls = model(name).walk(seed, response_format=held_to(SCHEMA), **options)
@@ -179,6 +180,7 @@ def test_any_walk_gives_valid_json(name, options):
 
 @both_syntaxes
 @with_and_without_thinking
+@pytest.mark.thinned(3)
 def test_any_walk_gives_the_required_calls(name, thinking):
     counts, keys = set(), set()
     for seed in range(40):

@@ -195,7 +195,7 @@ def test_users_text_stays_text(name, text):
         ([say("user", b"Hi")], {}, "bytes"),
         ([say("user", "\ud800")], {}, "Unicode"),
         ([say("user", [{"type": "input_audio"}])], {}, "not text, an image or a video"),
-        ([say("user", [{"video": "a.mp4"}])], {}, "video .* supported yet"),
+        ([say("system", [{"video": "a.mp4"}]), *HI], {}, "has a picture"),
         ([*HI, say("assistant", "", reasoning=3)], {}, "reasoning"),
         ([*HI, say("assistant", "", tool_calls="f")], {}, "not a list"),
         ([*HI, say("assistant", "", tool_calls=[{}])], {}, "names no function"),

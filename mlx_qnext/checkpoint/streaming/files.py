@@ -9,8 +9,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.checkpoint.readers import WeightFile
 from mlx_qnext.checkpoint.stored import FLOATS, Stored
+from mlx_qnext.checkpoint.streaming.readers import WeightFile
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.product import Packing

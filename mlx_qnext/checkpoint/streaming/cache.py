@@ -10,10 +10,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.checkpoint.expert_files import ExpertFiles, Group, Matrix, Part, layer_bytes
-from mlx_qnext.checkpoint.expert_slots import SlotTable
 from mlx_qnext.checkpoint.loader import Builder
-from mlx_qnext.checkpoint.readers import Read, Readers
+from mlx_qnext.checkpoint.streaming.files import ExpertFiles, Group, Matrix, Part, layer_bytes
+from mlx_qnext.checkpoint.streaming.readers import Read, Readers
+from mlx_qnext.checkpoint.streaming.slots import SlotTable
 from mlx_qnext.kernels.arena import Arena, Filler, make_filler
 from mlx_qnext.model.config import LayerConfig
 from mlx_qnext.model.layers import Layer

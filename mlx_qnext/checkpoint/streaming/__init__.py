@@ -1,0 +1,1 @@
+"""Routed experts that are read from disk as they are needed."""
