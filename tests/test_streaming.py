@@ -1,9 +1,11 @@
 """Experts from disk: the resident model's results, in a bounded cache."""
 
 import errno
+import json
 import os
 import random
 import shutil
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -183,7 +185,7 @@ def test_it_streams_by_itself_with_a_notice(converted, tiny_folder, monkeypatch,
     with pytest.raises(SystemExit, match="0"):
         main(["doctor", str(converted())])
     assert "read from disk" in capsys.readouterr().out
-    with pytest.raises(qn.QNextError, match="read from disk it needs"):
+    with pytest.raises(qn.QNextError, match="read from disk the model needs"):
         qn.load(converted(), memory="200kB")
     with pytest.raises(qn.QNextError, match="once `convert` has laid them out"):
         qn.load(tiny_folder("next"), memory="200kB")
@@ -200,3 +202,18 @@ def test_a_checkpoint_of_four_times_the_budget_stays_within_it():
     # Each of 16 layers uses 2 experts of 3 matrices, at 4.5 bits.
     missed = 32 * (1 - figures["hit_rate"] / 100) * 3 * 128 * 64 * 4.5 / 8
     assert figures["read_per_token"] == pytest.approx(missed / 1e6) != 0
+
+
+def test_the_bench_measures_a_model_that_fits_only_from_disk(converted, monkeypatch, capsys):
+    budget = streamed(converted()).memory.budget
+    monkeypatch.setattr("mlx_qnext.bench.compare.memory_budget", lambda: 200_000)
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", str(converted()), "--budget", f"{budget}B", "--json"])
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert not result["mlx-lm"] and 0 < result["budgets"][0]["hit_rate"] < 100
+
+
+def test_a_resident_model_that_is_short_of_context_points_to_the_disk(converted):
+    plan = replace(qn.load(converted()).memory, budget=1)
+    with pytest.raises(qn.ContextError, match="experts stay on disk"):
+        plan.chunk_for(99)

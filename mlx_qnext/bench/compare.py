@@ -54,10 +54,44 @@ def compare(
     if not family_of(settings):
         raise QNextError(f"{name} is not a Qwen hybrid, so it runs on mlx-lm's own graph here too.")
     checkpoint = open_hybrid(settings, open_stored(folder) if folder else random_tensors(settings))
-    _require_runnable(name, checkpoint, workload)
+    is_resident = not workload.budgets or _fits(checkpoint, workload)
+    if is_resident:
+        _require_runnable(name, checkpoint, workload)
     if workload.picture and not (checkpoint.parts.vision if folder else with_tower(name)):
         raise QNextError(f"{name} has no vision tower. Leave out --picture.")
+    budgets = []
+    if workload.budgets:  # First, since a budget may be refused.
+        say(f"{name}: experts from disk")
+        with nullcontext(folder) if folder else shape_folder(settings) as files:
+            for budget in workload.budgets:
+                budgets.append(under_budget(files, budget, workload))
+                _free()
+    theirs, ours = (
+        _resident(name, folder, checkpoint, workload, bandwidth, time_startup, say)
+        if is_resident
+        else ({}, {})
+    )
+    return {
+        "model": name,
+        "random_weights": name in SHAPES,
+        "mlx-lm": theirs,
+        "mlx-qnext": ours,
+        "budgets": budgets,
+        "ratios": {key: ours[key] / value for key, value in theirs.items() if value},
+    }
 
+
+def _resident(
+    name: str,
+    folder: Path | None,
+    checkpoint: HybridCheckpoint,
+    workload: Workload,
+    bandwidth: float,
+    time_startup: bool,
+    say: Callable[[str], None],
+) -> tuple[Figures, Figures]:
+    """-> mlx-lm's figures, and ours."""
+    settings = read_config(folder) if folder else SHAPES[name]
     say(f"{name}: mlx-lm")
     with its_metal_kernel():
         baseline = (
@@ -87,21 +121,7 @@ def compare(
         say(f"{name}: an image")
         with nullcontext(folder) if folder else shape_folder(with_tower(name), False) as files:
             ours |= picture_waits(files, not folder, workload.picture, workload.runs)
-    budgets = []
-    if workload.budgets:
-        say(f"{name}: experts from disk")
-        with nullcontext(folder) if folder else shape_folder(settings) as files:
-            for budget in workload.budgets:
-                budgets.append(under_budget(files, budget, workload))
-                _free()
-    return {
-        "model": name,
-        "random_weights": name in SHAPES,
-        "mlx-lm": theirs,
-        "mlx-qnext": ours,
-        "budgets": budgets,
-        "ratios": {key: ours[key] / value for key, value in theirs.items() if value},
-    }
+    return theirs, ours
 
 
 def measure_ours(
@@ -152,15 +172,23 @@ def _head(
     return None
 
 
+def _context(workload: Workload) -> int:
+    return max(max(workload.prompt, workload.long_prompt) + workload.generated, workload.soak)
+
+
+def _fits(checkpoint: HybridCheckpoint, workload: Workload) -> bool:
+    longest = MemoryPlan(estimate(checkpoint), memory_budget()).longest_context
+    return longest >= max(_context(workload), workload.longest_prompt)
+
+
 def _require_runnable(name: str, checkpoint: HybridCheckpoint, workload: Workload) -> None:
-    context = max(max(workload.prompt, workload.long_prompt) + workload.generated, workload.soak)
-    if context > checkpoint.config.context_length:
+    if (context := _context(workload)) > checkpoint.config.context_length:
         raise QNextError(f"{name} has less than {context:,} tokens of context. Ask for fewer.")
     context = max(context, workload.longest_prompt)
-    if MemoryPlan(estimate(checkpoint), memory_budget()).longest_context < context:
+    if not _fits(checkpoint, workload):
         raise QNextError(
             f"{name} with {context:,} tokens of context does not fit this machine's memory. "
-            "Choose a smaller model, or a shorter --long-prompt."
+            "Choose a smaller model or a shorter --long-prompt, or for an MoE give a --budget."
         )
     experts = any(
         "switch_mlp" in n and not checkpoint.weights.is_packed(n) for n in checkpoint.weights

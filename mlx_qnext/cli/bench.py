@@ -163,7 +163,7 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
             )
     for figures in result["budgets"]:
         for key, label in _BUDGET_ROWS.items():
-            theirs = result["mlx-lm"][key] if key in ("prefill", "decode") else None
+            theirs = result["mlx-lm"].get(key) if key in ("prefill", "decode") else None
             share = f"{figures[key] / theirs:.2f}x" if theirs else ""
             rows.append((label, _figure(theirs), _figure(figures[key]), share))
     width = max(len(row[0]) for row in rows)

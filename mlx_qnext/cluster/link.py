@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,6 +18,18 @@ _FRAME = 256  # Bytes. A decode step's orders fit, so they take one collective.
 _LOST = "Look at the other ranks' output and at the cables, and start the job again."
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """MLX retries a connection without returning to Python, which would put Ctrl-C off."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL) if is_main else None
+    try:
+        yield
+    finally:
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+
+
 class Link:
     """Every rank must make the same calls in the same order.
 
@@ -26,10 +39,12 @@ class Link:
 
     def __init__(self) -> None:
         try:
-            self._group = mx.distributed.init()
+            with _interruptible():
+                self._group = mx.distributed.init()
         except (RuntimeError, ValueError) as error:
             raise QNextError(
-                f"The ranks could not connect ({first_line(error)}). Check the host file."
+                f"The ranks could not connect ({first_line(error)}). Start rank 0 first and the "
+                "others within 30 seconds, and check the host file."
             ) from None
         self.rank, self.size = self._group.rank(), self._group.size()
         if self.size < 2:

@@ -62,11 +62,14 @@ def estimate(
     element = (
         packing["bits"] / 8 + 2 * dtype.size / packing["group_size"] if packing else dtype.size
     )
+    # An adapter's product is made in float32, beside the matrix's own.
+    adapted = any(checkpoint.weights[name].low_rank for name in checkpoint.weights)
+    feature = dtype.size + 4 * adapted
     return Footprint(
         checkpoint.weights.loaded_size(dtype) + (head.loaded_size(dtype) if head else 0),
         (len(config.layers) - attending) * one_state,
         int((attending + bool(head)) * 2 * attention.kv_heads * attention.dim * element),
-        max(_layer_features(config, layer.mlp) for layer in config.layers) * dtype.size,
+        max(_layer_features(config, layer.mlp) for layer in config.layers) * feature,
         attention.query_heads,
         dtype.size,
         packable=kv_bits != 4,

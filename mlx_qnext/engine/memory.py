@@ -23,6 +23,9 @@ _SNAPSHOT_SHARE, _SNAPSHOT_BYTES = 0.5, 16e9
 _BOOKKEEPING_BYTES = 4e6  # A snapshot's tokens and features.
 KEPT_STATES = 3  # Snapshots that there is always room for, or each turn would start over.
 USEFUL_CONTEXT = 4096
+_FROM_DISK = (
+    " With `memory` below the size of the weights, experts stay on disk and leave more room."
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class MemoryPlan:
     budget: float = math.inf
     chunk: int = DEFAULT_CHUNK
     snapshots: int | None = None
+    could_stream: bool = False  # Its experts are resident.
 
     @cached_property
     def longest_context(self) -> float:
@@ -63,10 +67,11 @@ class MemoryPlan:
             tower = self.footprint.tower
             pictures = f", with {size_text(tower)} for pictures," if tower else ""
             smaller = ", lower max_pixels" if tower else ""
+            disk = _FROM_DISK if self.could_stream else ""
             raise ContextError(
                 f"{context:,} tokens of context{pictures} need "
                 f"{self._against_budget(context, chunk)}, which holds {self.longest_context:,}. "
-                f"Shorten the prompt{smaller}{packed}, or use a smaller model."
+                f"Shorten the prompt{smaller}{packed}, or use a smaller model.{disk}"
             )
         return chunk
 

@@ -1,6 +1,7 @@
 """When a model's routed experts are read from disk, and how much memory their cache gets."""
 
 import warnings
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -9,6 +10,7 @@ from mlx_qnext.checkpoint.streaming.cache import ExpertCache
 from mlx_qnext.checkpoint.streaming.files import ExpertFiles
 from mlx_qnext.engine.memory import USEFUL_CONTEXT, MemoryPlan, size_text
 from mlx_qnext.errors import QNextError
+from mlx_qnext.model.config import ExpertsConfig
 
 _WANTED_CONTEXT = 32768
 _CONTEXT_SHARE = 1 / 3  # Of what the resident weights leave.
@@ -36,9 +38,13 @@ def plan_streaming(
     rest = plan.with_weights(-files.nbytes)
     smallest = rest.with_weights(files.least_bytes)
     if smallest.longest_context <= plan.longest_context:
-        least = size_text(plan.budget - smallest.free(1, 1))
-        hint = f" With its experts read from disk it needs {least}." if files.groups else ""
-        plan.require_loadable(checkpoint.weights.parameters, hint)
+        if files.groups and not plan.longest_context:
+            needed = size_text(plan.budget - smallest.free(useful, 64))
+            raise QNextError(
+                f"With its experts read from disk the model needs {needed}, and the memory budget "
+                f"is {size_text(plan.budget)}. Convert it with fewer bits, or raise `memory`."
+            )
+        plan.require_loadable(checkpoint.weights.parameters)
         return None
     wanted = min(_WANTED_CONTEXT, checkpoint.config.context_length)
     spare = plan.budget - rest.footprint.weights
@@ -52,7 +58,8 @@ def stream_if_needed(
 ) -> tuple[ExpertCache | None, MemoryPlan]:
     """With a cache, the checkpoint is left with the weights that stay resident."""
     if (planned := plan_streaming(checkpoint, plan, dtype)) is None:
-        return None, plan
+        sparse = any(isinstance(layer.mlp, ExpertsConfig) for layer in checkpoint.config.layers)
+        return None, replace(plan, could_stream=sparse)
     files, cache = planned[0], ExpertCache(*planned)
     for matrix in cache.matrices:
         checkpoint.weights.pop(matrix.name)

@@ -21,7 +21,7 @@ from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import RoutedExperts
 from mlx_qnext.model.streamed import StreamedLayer
 
-_LARGEST_ARRAY = 2**31  # Bytes, so that no kernel's 32-bit offset can overflow.
+_LARGEST_ARRAY = 2**31  # Bytes, for kernels' 32-bit offsets. One layer's may be larger.
 _WAVE = 32  # Experts that are read together.
 _FEW_TOKENS = 64
 
@@ -128,10 +128,11 @@ class ExpertCache:
         slots = experts + int(extra * (len(layers) - 1) * experts)
         widest = 2 * max(part.size for part in parts)
         count = min(math.ceil(slots * widest / _LARGEST_ARRAY), slots // experts)
+        each = min(slots // count, max(_LARGEST_ARRAY // widest, experts))
         for first in range(count):
-            bank = _Bank(dict(layers[first::count]), slots // count, self._filler)
+            bank = _Bank(dict(layers[first::count]), each, self._filler)
             self.banks |= dict.fromkeys(bank.rows, bank)
-        return slots // count * count * layer_bytes(group) // experts
+        return each * count * layer_bytes(group) // experts
 
 
 class StreamingBuilder(Builder):
