@@ -98,7 +98,7 @@ def test_a_step_that_is_submitted_ahead_does_not_copy_the_buffers():
         (0,), (0,), (), tuple((KVCache.empty(1, 64, mx.float32, 2**16),) for _ in range(2))
     )
     steps = Decoder(SlowReader(), mx.zeros(64), state, Sampler(Options(temperature=0), 64), 40)
-    tokens = (token for token, _ in steps)
+    tokens = (token for _ in range(40) for token, _ in steps.advance())
     assert list(islice(tokens, 3)) == [0] * 3
     mx.synchronize()
     settled = mx.get_active_memory()

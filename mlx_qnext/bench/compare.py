@@ -67,7 +67,7 @@ def compare(
                 budgets.append(under_budget(files, budget, workload))
                 _free()
     theirs, ours = (
-        _resident(name, folder, checkpoint, workload, bandwidth, time_startup, say)
+        _resident(name, folder, settings, checkpoint, workload, bandwidth, time_startup, say)
         if is_resident
         else ({}, {})
     )
@@ -84,6 +84,7 @@ def compare(
 def _resident(
     name: str,
     folder: Path | None,
+    settings: dict[str, Any],
     checkpoint: HybridCheckpoint,
     workload: Workload,
     bandwidth: float,
@@ -91,7 +92,6 @@ def _resident(
     say: Callable[[str], None],
 ) -> tuple[Figures, Figures]:
     """-> mlx-lm's figures, and ours."""
-    settings = read_config(folder) if folder else SHAPES[name]
     say(f"{name}: mlx-lm")
     with its_metal_kernel():
         baseline = (

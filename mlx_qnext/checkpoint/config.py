@@ -93,11 +93,7 @@ def parse_vision_config(config: dict[str, Any]) -> VisionConfig:
         raise QNextError(f"A vision tower with {activation!r} is not implemented. Send only text.")
     match rope_settings(text_settings(config)).get("mrope_section", [11, 11, 10]):
         case [int(), int(rows), int(columns)]:
-            ends = (
-                0,
-                3 * rows,
-                3 * columns,
-            )  # Pairs take the axes in turn, up to these.
+            ends = (0, 3 * rows, 3 * columns)  # Pairs take the axes in turn, up to these.
         case _:
             raise QNextError(f"mrope_section must be three whole numbers. {_REMEDY}")
     hidden, heads = _count(vision, "hidden_size", 1152), _count(vision, "num_heads", 16)

@@ -24,13 +24,13 @@ class Identity:
 
     def add(self, name: str, arrays: Iterable[mx.array]) -> list[mx.array]:
         """-> the sums, to be evaluated while the tensor is in memory."""
-        sums = {f"{name} {x.shape} {x.dtype} {n}": _stripe_sums(x) for n, x in enumerate(arrays)}
+        sums = {_key(name, n, x.shape, x.dtype): _stripe_sums(x) for n, x in enumerate(arrays)}
         self._sums |= sums
         return list(sums.values())
 
     def defer(self, name: str, n: int, shape: tuple[int, ...], dtype: mx.Dtype, read: Read) -> None:
         """Part `n` of a tensor that stays on disk. It is read when a digest is first wanted."""
-        self._deferred[f"{name} {shape} {dtype} {n}"] = partial(_read_sums, shape, dtype, read)
+        self._deferred[_key(name, n, shape, dtype)] = partial(_read_sums, shape, dtype, read)
 
     def digest(self, settings: Any) -> str:
         """`settings` is whatever else shapes the state, as JSON data."""
@@ -41,6 +41,10 @@ class Identity:
         digest = hashlib.sha256(json.dumps([settings, names], sort_keys=True).encode())
         digest.update(mx.concatenate([self._sums[name] for name in names]))  # type: ignore[arg-type]
         return digest.hexdigest()
+
+
+def _key(name: str, n: int, shape: tuple[int, ...], dtype: mx.Dtype) -> str:
+    return f"{name} {shape} {dtype} {n}"
 
 
 def _stripe_sums(tensor: mx.array) -> mx.array:

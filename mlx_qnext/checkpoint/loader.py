@@ -12,7 +12,6 @@ from mlx_qnext.kernels.attention import AttentionWeights
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.gated_delta import DeltaWeights
 from mlx_qnext.kernels.product import Products
-from mlx_qnext.kernels.runners import gpu_backend
 from mlx_qnext.kernels.short_attention import ShortAttention
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig
@@ -191,9 +190,8 @@ class Builder:
 
     def matrix(self, name: str) -> Linear:
         """A matrix in the model's type, not yet read."""
-        stored, dtype = self.take(f"{name}.weight"), self.dtype
-        if stored.packing is None and stored.arrays[0].ndim == 3 and gpu_backend() is None:
-            dtype = mx.float32  # The only type in which a CPU runs unquantized experts.
+        dtype = self.weights[f"{name}.weight"].running_type(self.dtype)
+        stored = self.take(f"{name}.weight")
         arrays = tuple(
             x.astype(dtype) if mx.issubdtype(x.dtype, mx.floating) else x for x in stored.arrays
         )

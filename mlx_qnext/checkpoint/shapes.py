@@ -4,15 +4,17 @@ from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig, Visi
 
 Shapes = dict[str, tuple[int, ...]]
 
+EMBEDDING, HEAD = TABLES = "embed_tokens.weight", "lm_head.weight"
+
 
 def text_shapes(config: ModelConfig, interleaved: bool) -> Shapes:
     """`interleaved` is Qwen3-Next's way of storing the GatedDeltaNet projections."""
     table = (config.vocab_size, config.hidden_size)
-    shapes: Shapes = {"embed_tokens.weight": table}
+    shapes: Shapes = {EMBEDDING: table}
     for index, layer in enumerate(config.layers):
         shapes |= _under(f"layers.{index}", _layer(config, layer, interleaved))
     shapes["norm.weight"] = (config.hidden_size,)
-    return shapes if config.tied_head else shapes | {"lm_head.weight": table}
+    return shapes if config.tied_head else shapes | {HEAD: table}
 
 
 def mtp_shapes(config: ModelConfig, layers: int) -> Shapes:

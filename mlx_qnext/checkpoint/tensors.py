@@ -57,7 +57,7 @@ def open_tensors(folder: Path) -> Tensors:
 def open_stored(folder: Path) -> StoredTensors:
     tensors: StoredTensors = {}
     files = weight_files(folder)
-    _allow_open_files(len(files))
+    allow_open_files(2 * len(files) + 128)  # A lazy array keeps its file open.
     for path in files:
         loaded = open_file(path)
         if twice := tensors.keys() & loaded.keys():
@@ -108,10 +108,10 @@ def _read_rows(
     return mx.array(memoryview(data)).reshape(-1, row).view(dtype)  # type: ignore[arg-type]
 
 
-def _allow_open_files(count: int) -> None:
-    """A lazy array keeps its file open, and macOS starts a process with a limit of 256."""
+def allow_open_files(wanted: int) -> None:
+    """macOS starts a process with a limit of 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := 2 * count + 128):
+    if 0 <= soft < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 

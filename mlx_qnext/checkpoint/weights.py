@@ -39,6 +39,11 @@ class Weight:
     def arrays(self) -> tuple[mx.array, ...]:
         return tuple(part.array for part in self.parts)
 
+    def running_type(self, dtype: mx.Dtype) -> mx.Dtype:
+        """In a model of `dtype`. A CPU runs unquantized experts only in float32."""
+        plain_experts = self.packing is None and len(self.parts[0].shape) == 3
+        return mx.float32 if plain_experts and gpu_backend() is None else dtype
+
     def whole(self) -> Linear:
         return Linear(self.arrays, self.packing, low_rank=self.low_rank)
 
@@ -96,12 +101,8 @@ class Weights:
 
     def loaded_size(self, dtype: mx.Dtype) -> int:
         """The bytes that they take with `dtype` as the model's type."""
-        # A CPU runs unquantized experts only in float32.
-        experts = dtype if gpu_backend() else mx.float32
         return self._adapter_size() + sum(
-            x.size * (experts if len(x.shape) == 3 and not held.packing else dtype).size
-            if x.dtype in FLOATS
-            else x.nbytes
+            x.size * held.running_type(dtype).size if x.dtype in FLOATS else x.nbytes
             for held in self._stored.values()
             for x in held.parts
         )

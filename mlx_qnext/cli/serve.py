@@ -1,6 +1,5 @@
 """`mlx-qnext serve`."""
 
-import resource
 import signal
 import time
 from contextlib import closing, suppress
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from mlx_qnext.checkpoint.tensors import allow_open_files
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, with_flags
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.service import Service
@@ -35,7 +35,7 @@ def serve(
     loading.follow(model)
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise QNextError("The API key must be one word of ASCII. Choose another.")
-    _allow_connections(max_batch + max_queue)
+    allow_open_files(max_batch + max_queue + 1024)  # Each connection is one.
     with listen(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             note(f"Warning: anyone who can reach {host} can use the model. Set --api-key.")
@@ -59,11 +59,3 @@ def _check(service: Service, defaults: dict[str, Any]) -> None:
         service.engine.chat_request([{"role": "user", "content": "Hi"}], **defaults)
     else:
         service.engine.text_request("Hi", **{k: defaults[k] for k in defaults.keys() - template})
-
-
-def _allow_connections(count: int) -> None:
-    """macOS starts a process with room for 256 open files, fewer than a full queue needs."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := count + 1024):
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -47,7 +47,7 @@ class Rank:
                 case ["drop", number]:
                     states.pop(number, None)
                 case ["new", number, capacity]:
-                    states[number] = self._new_state(capacity)
+                    states[number] = self._stack.new_state(self.dtype, capacity, self._kv_bits)
                 case ["reserve", number, source, total, anew]:
                     states[number] = states[source].reserve(total, anew)
                 case ["move", number, source, old, new]:
@@ -59,12 +59,6 @@ class Rank:
                         mx.clear_cache()
                     return result
         return None
-
-    def _new_state(self, capacity: int) -> HybridState:
-        stack, dtype = self._stack, self.dtype
-        recurrent = (mixer.new_state(1, dtype) for mixer in stack.recurrent)
-        caches = ((mixer.new_cache(dtype, capacity, self._kv_bits),) for mixer in stack.attention)
-        return HybridState((0,), (0,), tuple(recurrent), tuple(caches))
 
     def _run(
         self, state: HybridState, count: int, start: int | None, inputs: tuple[mx.array, ...]

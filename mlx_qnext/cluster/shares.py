@@ -8,13 +8,13 @@ from itertools import accumulate
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
+from mlx_qnext.checkpoint.shapes import TABLES
 from mlx_qnext.checkpoint.stored import Stored, held
 from mlx_qnext.checkpoint.weights import Weight
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.config import ExpertsConfig, LayerConfig, ModelConfig
 from mlx_qnext.model.low_rank import LowRank
 
-_TABLES = ("embed_tokens.weight", "lm_head.weight")
 _REMEDY = "Use another number of ranks, or the pipeline split."
 
 
@@ -32,7 +32,7 @@ def pipeline_share(whole: HybridCheckpoint, rank: int, budgets: Sequence[float])
         raise QNextError(f"{count} layers are too few for {ranks} ranks. Use fewer ranks.")
     owners = {name: int(name.split(".")[1]) for name in sizes if name.startswith("layers.")}
     layers = (sum(sizes[name] for name in owners if owners[name] == n) for n in range(count))
-    before = list(accumulate(layers, initial=sum(sizes.get(name, 0) for name in _TABLES)))
+    before = list(accumulate(layers, initial=sum(sizes.get(name, 0) for name in TABLES)))
     edges = [0]
     for done, budget in enumerate(accumulate(budgets[:-1]), start=1):
         wanted = before[-1] * budget / (sum(budgets) or 1)
@@ -40,7 +40,7 @@ def pipeline_share(whole: HybridCheckpoint, rank: int, budgets: Sequence[float])
         edges.append(min((abs(before[edge] - wanted), edge) for edge in possible)[1])
     mine = range(*[*edges, count][rank : rank + 2])
     for name in sizes:
-        if (owners[name] not in mine) if name in owners else (rank and name in _TABLES):
+        if (owners[name] not in mine) if name in owners else (rank and name in TABLES):
             whole.weights.pop(name)
     config = replace(config, layers=config.layers[mine.start : mine.stop])
     return Share(replace(whole, config=config), mine)
@@ -53,7 +53,7 @@ def tensor_share(whole: HybridCheckpoint, rank: int, ranks: int) -> Share:
         weight, module = weights[name], name.removesuffix(".weight").removesuffix(".bias")
         *_, parent, part = ["", *module.split(".")]
         height = weight.parts[0].shape[0]
-        if rank and (name in _TABLES or name.endswith("o_proj.bias")):  # A bias is added once.
+        if rank and (name in TABLES or name.endswith("o_proj.bias")):  # A bias is added once.
             weights.pop(name)
         elif parent == "switch_mlp" or part in ("gate_proj", "up_proj"):
             weights.put(name, _rows(weight, [cuts.part(height, "rows")]))

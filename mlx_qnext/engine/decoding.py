@@ -49,10 +49,6 @@ class Decoder:
         self._follow(logits)
         mx.async_eval(self.pending)
 
-    def __iter__(self) -> Iterator[Produced]:
-        while self.left > 0:
-            yield from self.advance()
-
     def advance(self) -> Iterator[Produced]:
         """The tokens of one step, or of one block."""
         started = time.perf_counter()  # Choosing may wait for the step before.

@@ -17,7 +17,7 @@ from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.kernels.gated_delta import MAX_BLOCK
 from mlx_qnext.model.kv_cache import grown, round_up
 
-_SMALLEST_CHUNK = 64
+SMALLEST_CHUNK = 64
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
 _SNAPSHOT_SHARE, _SNAPSHOT_BYTES = 0.5, 16e9
 _BOOKKEEPING_BYTES = 4e6  # A snapshot's tokens and features.
@@ -42,7 +42,7 @@ class MemoryPlan:
     def longest_context(self) -> float:
         if self.budget == math.inf:
             return math.inf
-        chunk = min(self.chunk, _SMALLEST_CHUNK)
+        chunk = min(self.chunk, SMALLEST_CHUNK)
         return bisect_right(range(1, 2**31), 0.0, key=lambda tokens: -self.free(tokens, chunk))
 
     def with_weights(self, more: int) -> "MemoryPlan":
@@ -60,8 +60,8 @@ class MemoryPlan:
     def chunk_for(self, context: int) -> int:
         """The largest chunk with which `context` tokens fit."""
         chunk = self.chunk
-        while chunk > _SMALLEST_CHUNK and self.free(context, chunk) < 0:
-            chunk = max(chunk // 2, _SMALLEST_CHUNK)
+        while chunk > SMALLEST_CHUNK and self.free(context, chunk) < 0:
+            chunk = max(chunk // 2, SMALLEST_CHUNK)
         if self.free(context, chunk) < 0:
             packed = ", load with kv_bits 8 or 4" if self.footprint.packable else ""
             tower = self.footprint.tower
@@ -84,7 +84,7 @@ class MemoryPlan:
 
     def require_loadable(self, parameters: int, hint: str = "") -> None:
         """Refuse a model that leaves no room for a short conversation, and say what would."""
-        needs, chunk = self.footprint, min(self.chunk, _SMALLEST_CHUNK)
+        needs, chunk = self.footprint, min(self.chunk, SMALLEST_CHUNK)
         if self.longest_context > 0:
             return
         rest = self.budget - self.free(USEFUL_CONTEXT, chunk) - needs.weights

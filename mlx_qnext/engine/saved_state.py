@@ -91,6 +91,7 @@ def worth_saving(
         prompts = [whole, whole[:-1], encode([*turns[:-1], question])]
     else:
         prompts = [encode([*turns[:end], question]) for end in (None, -2)]
-    kept = {snapshot for prompt in prompts if (snapshot := snapshots.longest(pack(prompt)))}
-    along = (snapshot for snapshot in kept if pack(prompts[0]).startswith(snapshot.prefix))
+    packed = [*map(pack, prompts)]
+    kept = {snapshot for prompt in packed if (snapshot := snapshots.longest(prompt))}
+    along = (snapshot for snapshot in kept if packed[0].startswith(snapshot.prefix))
     return sorted(along, key=lambda snapshot: snapshot.length)

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
 from mlx_qnext.checkpoint.streaming.cache import ExpertCache
 from mlx_qnext.checkpoint.streaming.files import ExpertFiles
-from mlx_qnext.engine.memory import USEFUL_CONTEXT, MemoryPlan, size_text
+from mlx_qnext.engine.memory import SMALLEST_CHUNK, USEFUL_CONTEXT, MemoryPlan, size_text
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.config import ExpertsConfig
 
@@ -39,7 +39,7 @@ def plan_streaming(
     smallest = rest.with_weights(files.least_bytes)
     if smallest.longest_context <= plan.longest_context:
         if files.groups and not plan.longest_context:
-            needed = size_text(plan.budget - smallest.free(useful, 64))
+            needed = size_text(plan.budget - smallest.free(useful, SMALLEST_CHUNK))
             raise QNextError(
                 f"With its experts read from disk the model needs {needed}, and the memory budget "
                 f"is {size_text(plan.budget)}. Convert it with fewer bits, or raise `memory`."
@@ -49,7 +49,7 @@ def plan_streaming(
     wanted = min(_WANTED_CONTEXT, checkpoint.config.context_length)
     spare = plan.budget - rest.footprint.weights
     size = max(rest.free(wanted, plan.chunk), spare * (1 - _CONTEXT_SHARE))
-    size = min(size, rest.free(useful, 64), files.nbytes)
+    size = min(size, rest.free(useful, SMALLEST_CHUNK), files.nbytes)
     return files, int(max(size, files.least_bytes))
 
 

@@ -55,17 +55,11 @@ class HybridModel:
         self.mtp: MtpHead | None = None  # The loader sets it, before there is any state.
 
     def new_state(self, capacity: int = 0, rows: int = 1) -> HybridState:
-        def cache(stack: Stack, layer: int) -> KVCache:
-            return stack.attention[layer].new_cache(self.dtype, capacity, self.kv_bits)
-
-        stack = self._stack
-        return HybridState(
-            (0,) * rows,
-            (0,) * rows,
-            tuple(mixer.new_state(rows, self.dtype) for mixer in stack.recurrent),
-            tuple(tuple(cache(stack, n) for _ in range(rows)) for n in range(len(stack.attention))),
-            HeadState(cache(self.mtp.stack, 0)) if self.mtp and rows == 1 else None,
-        )
+        state = self._stack.new_state(self.dtype, capacity, self.kv_bits, rows)
+        if self.mtp and rows == 1:
+            ((cache,),) = self.mtp.stack.new_state(self.dtype, capacity, self.kv_bits).caches
+            return replace(state, head=HeadState(cache))
+        return state
 
     def __call__(self, tokens: mx.array, state: HybridState) -> tuple[mx.array, HybridState]:
         """tokens [B, T] -> the final norm's output [B, T, hidden], and the next state."""

@@ -10,7 +10,7 @@ from mlx_qnext.model.kv_cache import KVCache
 from mlx_qnext.model.layers import AddNorm, Layer, cut_into_spans
 from mlx_qnext.model.pacing import Pacer
 from mlx_qnext.model.rope import Rope
-from mlx_qnext.model.state import DeltaState
+from mlx_qnext.model.state import DeltaState, HybridState
 from mlx_qnext.model.tracing import compiles
 
 Caches = tuple[tuple[KVCache, ...], ...]
@@ -26,6 +26,16 @@ class Stack:
         self._frequencies = mx.array(rope.frequencies(), mx.float32)
         self._compiles = compiles(final_norm.kernels) and all(x.traceable for x in layers)
         self._compiled: dict[tuple[int, int], list[Callable]] = {}  # By rows and tokens.
+
+    def new_state(
+        self, dtype: mx.Dtype, capacity: int, kv_bits: int | None, rows: int = 1
+    ) -> HybridState:
+        recurrent = tuple(mixer.new_state(rows, dtype) for mixer in self.recurrent)
+        caches = tuple(
+            tuple(mixer.new_cache(dtype, capacity, kv_bits) for _ in range(rows))
+            for mixer in self.attention
+        )
+        return HybridState((0,) * rows, (0,) * rows, recurrent, caches)
 
     def __call__(
         self,

@@ -77,9 +77,8 @@ class Messages(Exchange):
 
 def count_tokens(body: Json, served: Served) -> Json:
     messages, options = translate(body, served.defaults)
-    if messages and messages[-1].get(
-        "tool_calls"
-    ):  # No reply could continue it, but it has a length.
+    # No reply could continue a message with calls, but it has a length.
+    if messages and messages[-1].get("tool_calls"):
         del options["continue_final_message"]
     return {"input_tokens": served.count_tokens(messages, options)}
 

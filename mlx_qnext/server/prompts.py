@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from mlx_qnext.engine.direct import DirectEngine
+from mlx_qnext.engine.prompts import TEMPLATE_OPTIONS
 from mlx_qnext.engine.service import Request
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.server.body import pick
@@ -38,8 +39,7 @@ class Served:
     def count_tokens(self, messages: list[Json], options: Json) -> int:
         """A client counts in order to shorten, so this goes well past the context."""
         self._check_length(_text_length(messages, options), 2 * self.engine.context_limit)
-        names = ("tools", "thinking", "reasoning_effort", "preserve_thinking", "max_pixels")
-        template = pick(self._chosen(options), *names, "continue_final_message")
+        template = pick(self._chosen(options), *TEMPLATE_OPTIONS, "max_pixels")
         return self.engine.count_tokens(_in_call_order(messages), **template)
 
     def text_request(self, prompt: str | list[int], options: Json) -> Request:

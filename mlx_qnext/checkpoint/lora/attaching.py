@@ -10,12 +10,10 @@ from mlx_qnext.checkpoint.folder import HybridCheckpoint
 from mlx_qnext.checkpoint.lora.files import Adapter
 from mlx_qnext.checkpoint.lora.pairs import Misfit, our_name, read_factors, read_pairs
 from mlx_qnext.checkpoint.lora.settings import PeftSettings, Unusable
-from mlx_qnext.checkpoint.shapes import text_shapes
+from mlx_qnext.checkpoint.shapes import EMBEDDING, HEAD, TABLES, text_shapes
 from mlx_qnext.checkpoint.stored import FLOATS
 from mlx_qnext.checkpoint.tensors import StoredTensors
 from mlx_qnext.checkpoint.weights import Weight
-
-_EMBEDDING, _HEAD = _TABLES = "embed_tokens.weight", "lm_head.weight"
 
 
 def adapted(checkpoint: HybridCheckpoint, adapter: Adapter | None) -> HybridCheckpoint:
@@ -28,12 +26,12 @@ def adapted(checkpoint: HybridCheckpoint, adapter: Adapter | None) -> HybridChec
     apart = replace(config, tied_head=False) if from_peft else config
     shapes = text_shapes(apart, interleaved=checkpoint.family == "qwen3_next")
     with adapter.named_in_errors(), mx.stream(mx.cpu):  # As in `Stored.array`.
-        for name, table in _saved_tables(tensors, shapes[_EMBEDDING]) if from_peft else ():
-            weights.put(_EMBEDDING if config.tied_head else name, table)
+        for name, table in _saved_tables(tensors, shapes[EMBEDDING]) if from_peft else ():
+            weights.put(EMBEDDING if config.tied_head else name, table)
         pairs = read_pairs(tensors, adapter.settings, shapes)
-    if config.tied_head and from_peft and pairs.keys() & _TABLES:
+    if config.tied_head and from_peft and pairs.keys() & TABLES:
         config = apart
-        weights.put(_HEAD, weights[_EMBEDDING])
+        weights.put(HEAD, weights[EMBEDDING])
     for name, pair in pairs.items():
         weights.put(name, replace(weights[name], low_rank=pair))
     return replace(checkpoint, config=config)
@@ -41,7 +39,7 @@ def adapted(checkpoint: HybridCheckpoint, adapter: Adapter | None) -> HybridChec
 
 def _saved_tables(tensors: StoredTensors, shape: tuple[int, ...]) -> list[tuple[str, Weight]]:
     """Takes out the whole embedding and head, which PEFT may save and then loads as the model's."""
-    names = [name for name in tensors if our_name(name) in _TABLES]
+    names = [name for name in tensors if our_name(name) in TABLES]
     for name in names:
         if tensors[name].shape != shape or tensors[name].dtype not in FLOATS:
             raise Misfit(f"{name} is {tensors[name].shape}, and not a plain {shape} table")

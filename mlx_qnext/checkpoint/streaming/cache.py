@@ -115,9 +115,8 @@ class ExpertCache:
             return mx.array(slots)
         if slots.shape not in self._indices:
             self._indices[slots.shape] = self._filler.arena(slots.shape, mx.uint32)
-        self._filler.window(arena := self._indices[slots.shape], 0, slots.nbytes)[:] = (
-            slots.tobytes()
-        )
+        arena = self._indices[slots.shape]
+        self._filler.window(arena, 0, slots.nbytes)[:] = slots.tobytes()
         self._filler.commit()
         return arena.array
 

@@ -14,7 +14,6 @@ from mlx_qnext.checkpoint.streaming.readers import WeightFile
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.product import Packing
-from mlx_qnext.kernels.runners import gpu_backend
 
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
@@ -92,8 +91,7 @@ class ExpertFiles:
             raise QNextError(
                 "Experts can be read from disk once `convert --adapter` has baked it in."
             )
-        if weight.packing is None and gpu_backend() is None:
-            dtype = mx.float32  # The only type in which a CPU runs unquantized experts.
+        dtype = weight.running_type(dtype)
         return Matrix(name, tuple(self._part(x, dtype) for x in weight.parts), weight.packing)
 
     def _part(self, tensor: Stored, dtype: mx.Dtype) -> Part:
