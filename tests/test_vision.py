@@ -135,6 +135,16 @@ def test_a_session_keeps_its_pictures_and_their_state(folders, cold, tmp_path, e
     assert json.loads((tmp_path / "chat.json").read_text())["messages"] == restored
 
 
+@pytest.mark.parametrize("form", ["file:{}", "file://{}", "{}"])
+def test_a_session_names_the_same_file_however_it_was_given(cold, tmp_path, form):
+    FIRST.save(path := tmp_path / "a.png")
+    asked = [asking(image(form.format(path)))]
+    assert (
+        cold.chat_request(cold.session(asked, {}).messages).prompt
+        == cold.chat_request(asked).prompt
+    )
+
+
 def test_the_tower_loads_on_first_use_in_any_thread(folders, cold):
     engine, asked = qn.load(folders["dense"]), [asking(image(FIRST))]
     engine.chat([user("Hi")], max_tokens=1)

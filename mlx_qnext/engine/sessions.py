@@ -15,14 +15,13 @@ from mlx_qnext.checkpoint.files import read_text, user_path
 from mlx_qnext.checkpoint.private import write_private
 from mlx_qnext.engine.state_file import read_tree
 from mlx_qnext.errors import QNextError
-from mlx_qnext.media.sources import data_url
+from mlx_qnext.media.sources import data_url, is_url
 from mlx_qnext.text.messages import Json, normalize_messages, plain_copy
 from mlx_qnext.text.parts import Medium, with_sources
 
 FORMAT_KEY, FORMAT_VERSION = "mlx_qnext_session", 1
 # JSON leaves these as they are; a terminal would obey them, or UTF-8 cannot hold them.
 _UNSAFE = re.compile("[\x7f-\x9f\ud800-\udfff]")
-_URL = re.compile(r"\s*(data:|\w+://)", re.IGNORECASE)
 
 
 class SessionWarning(UserWarning):
@@ -50,7 +49,7 @@ def storable(messages: Any) -> Any:
     def as_text(medium: Medium) -> object:
         if not isinstance(source := medium[1], str | os.PathLike):
             return data_url(source) if hasattr(source, "getexif") else source  # type: ignore[arg-type]
-        return source if _URL.match(str(source)) else str(user_path(source).absolute())
+        return source if is_url(str(source)) else str(user_path(source).absolute())
 
     return with_sources(messages, as_text)
 

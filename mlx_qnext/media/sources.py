@@ -66,6 +66,10 @@ def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
+def is_url(text: str) -> bool:
+    return is_data_url(text) or bool(_FILE_URL.match(text) or _OTHER_URL.match(text))
+
+
 def local_path(text: str) -> Path:
     """A path, or a file:// URL."""
     if not text.strip():
