@@ -19,6 +19,8 @@ from mlx_qnext.bench.measure import Workload
 from mlx_qnext.checkpoint.folder import open_hybrid, read_config
 from mlx_qnext.checkpoint.streaming import cache as expert_cache
 from mlx_qnext.checkpoint.streaming import files as expert_files
+from mlx_qnext.checkpoint.streaming.aio import AioReaders
+from mlx_qnext.checkpoint.streaming.readers import Readers, WeightFile
 from mlx_qnext.checkpoint.streaming.slots import SlotTable
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.main import main
@@ -107,6 +109,46 @@ def test_a_chosen_experts_slot_always_holds_it(converted, seed, monkeypatch):
         name = f"model.{layer}.mlp.switch_mlp.down_proj.weight"
         assert mx.array_equal(found, stored[name].array[chosen])
     assert failures
+
+
+def test_glibcs_readers_give_the_resident_logits(converted, monkeypatch):
+    if not AioReaders.is_available():
+        pytest.skip("Only glibc has them.")
+    monkeypatch.setattr(expert_cache, "_readers", AioReaders)
+    resident, engine = qn.load(converted(), dtype="float32"), streamed(converted())
+    pieces = prefill_then_steps()
+    assert mx.array_equal(run(engine.model, pieces)[0], run(resident.model, pieces)[0])
+
+
+@pytest.mark.parametrize("kind", [Readers, *[AioReaders] * AioReaders.is_available()])
+def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
+    chance, readers = random.Random(0), kind()
+    contents = {}
+    for name in "ab":
+        (tmp_path / name).write_bytes(content := chance.randbytes(2**20))
+        contents[WeightFile(tmp_path / name)] = content
+
+    def some_reads():
+        files = chance.choices(list(contents), k=chance.choice([1, 9, 300]))
+        sizes = chance.choices([1, 4097, 2**17], k=len(files))
+        windows = map(memoryview, map(bytearray, sizes))
+        return [(f, chance.randrange(2**19), w) for f, w in zip(files, windows, strict=True)]
+
+    descriptors = len(os.listdir("/dev/fd"))
+    for _ in range(20):
+        with readers.reading(reads := some_reads(), 5):
+            pass
+        assert all(into == contents[file][at : at + len(into)] for file, at, into in reads)
+        with pytest.raises(KeyboardInterrupt), readers.reading(some_reads(), 5):
+            raise KeyboardInterrupt
+        beyond = reads[0][0], 2**20 - chance.randrange(2), memoryview(bytearray(2))
+        with pytest.raises(qn.QNextError, match="cut short"), readers.reading([*reads, beyond], 5):
+            pass
+    assert len(os.listdir("/dev/fd")) <= descriptors
+    os.dup2(folder := os.open(tmp_path, os.O_RDONLY), reads[0][0].descriptor)
+    os.close(folder)
+    with pytest.raises(qn.QNextError, match="Check the disk"), readers.reading(reads, 5):
+        pass
 
 
 def test_the_often_used_and_the_just_used_keep_their_slots():

@@ -15,13 +15,13 @@ from mlx_qnext.model.tracing import Traced
 
 @dataclass(frozen=True)
 class StreamedLayer(Layer):
-    """Its MLP's matrices hold slots. `fetch(chosen, use)` calls `use` with the chosen experts'.
+    """Its MLP's matrices hold slots. `fetch(chosen, use, unrelated)` calls `use` with theirs.
 
-    The work on either side of that is compiled apart.
+    It may start on the `unrelated` arrays meanwhile. The work on either side is compiled apart.
     """
 
     mlp: MixtureOfExperts
-    fetch: Callable[[mx.array, Callable[[mx.array], mx.array]], mx.array]
+    fetch: Callable[[mx.array, Callable[[mx.array], mx.array], list[mx.array]], mx.array]
     traceable: ClassVar[bool] = False
 
     def recur(
@@ -34,7 +34,7 @@ class StreamedLayer(Layer):
 
     def feed_forward(self, residual: mx.array, mixed: mx.array) -> tuple[mx.array, mx.array]:
         residual, x, chosen, *rest = self._route(residual, mixed)
-        return residual, self.fetch(chosen, lambda slots: self._combine(x, slots, *rest))
+        return residual, self.fetch(chosen, lambda slots: self._combine(x, slots, *rest), rest)
 
     @cached_property
     def _step(self) -> Traced[list[mx.array]]:

@@ -1,7 +1,8 @@
 """A fixed number of slots for routed experts, filled from disk as the routers choose them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -11,10 +12,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_qnext.checkpoint.loader import Builder
+from mlx_qnext.checkpoint.streaming.aio import AioReaders
 from mlx_qnext.checkpoint.streaming.files import ExpertFiles, Group, Matrix, Part, layer_bytes
 from mlx_qnext.checkpoint.streaming.readers import Read, Readers
 from mlx_qnext.checkpoint.streaming.slots import SlotTable
 from mlx_qnext.kernels.arena import Arena, Filler, make_filler
+from mlx_qnext.kernels.runners import gpu_backend
 from mlx_qnext.model.config import LayerConfig
 from mlx_qnext.model.layers import Layer
 from mlx_qnext.model.linear import Linear, Projection
@@ -65,34 +68,55 @@ class ExpertCache:
         self.matrices = [x for group in files.groups for layer in group.values() for x in layer]
         self.banks: dict[str, _Bank] = {}
         largest = max(sum(p.size for p in _parts(x)) for g in files.groups for x in g.values())
-        self._readers, self._filler = Readers(), make_filler(_WAVE * (largest + 4096))
+        self._readers, self._filler = _readers(), make_filler(_WAVE * (largest + 4096))
         self._indices: dict[tuple[int, ...], Arena] = {}
         self._in_use: mx.array | None = None
+        self._unfilled: tuple[SlotTable, list[int]] | None = None
         extra = min((size - files.least_bytes) / max(files.nbytes - files.least_bytes, 1), 1)
         self.nbytes = sum(self._add_banks(group, extra) for group in files.groups)
         self.share = self.nbytes / files.nbytes
 
-    def run(self, layer: str, chosen: mx.array, use: Callable[[mx.array], mx.array]) -> mx.array:
-        """`use` builds the work that reads the experts `chosen` [N, top], given their slots."""
+    def run(
+        self,
+        layer: str,
+        chosen: mx.array,
+        use: Callable[[mx.array], mx.array],
+        unrelated: Sequence[mx.array] = (),
+    ) -> mx.array:
+        """`use` builds the work that reads the experts `chosen` [N, top], given their slots.
+
+        Whatever can be is done while the GPU or the readers work, such as the `unrelated` arrays.
+        """
+        bank = self.banks[layer]
+        table, row = bank.table, bank.rows[layer]
+        self._recover()
         # No slot may be written while unfinished work still reads it.
         earlier, self._in_use = self._in_use, None
-        mx.eval(chosen, earlier)
-        self._readers.settle()
-        self._filler.abandon()
-        bank, experts = self.banks[layer], np.array(chosen)
-        table, row = bank.table, bank.rows[layer]
-        needed = table.note(row, experts)
-        missing = needed[table.slots[row, needed] < 0]
-        for first in range(0, len(missing), _WAVE):
-            wave = missing[first : first + _WAVE]
-            slots = table.vacate(len(wave), row, needed)
-            self._load(bank.pieces[layer], [*zip(wave.tolist(), slots.tolist(), strict=True)])
-            table.assign(row, wave, slots)  # Not before all of their bytes have arrived.
+        experts = self._filler.fetch(chosen, earlier, partial(table.rank, chosen.size))
+        needed = sorted(set(experts.ravel().tolist()))
+        missing = [expert for expert in needed if table.slots.item(row, expert) < 0]
         self.traffic.hits += len(needed) - len(missing)
-        self._in_use = use(self._on_device(table.slots[row, experts].view(np.uint32)))
+        while len(missing) > _WAVE:
+            with self._loading(layer, missing[:_WAVE], needed):
+                del missing[:_WAVE]
+        indices = self._indices_for(experts.shape)
+        with self._loading(layer, missing, needed):
+            if missing:
+                mx.async_eval(unrelated)
+            table.note(row, experts)
+            slots = table.slots[row, experts].view(np.uint32)
+            if indices:
+                self._filler.window(indices, 0, slots.nbytes)[:] = slots.tobytes()
+        self._in_use = use(indices.array if indices else mx.array(slots))
         return self._in_use
 
-    def _load(self, pieces: list[tuple[Part, Any]], pairs: list[tuple[int, int]]) -> None:
+    @contextmanager
+    def _loading(self, layer: str, wave: list[int], needed: list[int]) -> Iterator[None]:
+        """The `wave` has its slots within the block, and its bytes after it."""
+        bank = self.banks[layer]
+        table, row, pieces = bank.table, bank.rows[layer], bank.pieces[layer]
+        slots = table.vacate(len(wave), row, needed)
+        pairs = list(zip(wave, slots, strict=True))
         reads: list[Read] = []
         converted = []
         for part, (arena, count, n) in pieces:
@@ -102,23 +126,31 @@ class ExpertCache:
                     converted.append((part, raw := memoryview(bytearray(part.stored_size)), into))
                     into = raw
                 reads.append((part.file, part.offset + expert * part.stored_size, into))
-        self._readers.read(reads, ways=3 * len(pairs))
+        self._unfilled = table, slots
+        with self._readers.reading(reads, ways=3 * len(wave)) if wave else nullcontext():
+            table.assign(row, wave, slots)
+            self.traffic.misses += len(wave)
+            self.traffic.bytes_read += len(wave) * sum(part.stored_size for part, _ in pieces)
+            yield
         for part, raw, into in converted:
             into[:] = part.converted(raw)
         self._filler.commit()
-        self.traffic.misses += len(pairs)
-        self.traffic.bytes_read += len(pairs) * sum(part.stored_size for part, _ in pieces)
+        self._unfilled = None
 
-    def _on_device(self, slots: np.ndarray) -> mx.array:
+    def _recover(self) -> None:
+        """Take back the slots of a load that failed or was interrupted."""
+        if self._unfilled:
+            self._readers.settle()
+            table, slots = self._unfilled
+            table.free(slots)
+            self._unfilled = None
+        self._filler.abandon()
+
+    def _indices_for(self, shape: tuple[int, ...]) -> Arena | None:
         """On CUDA a new array from the host costs a page fault, so a step's is used again."""
-        if len(slots) > _FEW_TOKENS:
-            return mx.array(slots)
-        if slots.shape not in self._indices:
-            self._indices[slots.shape] = self._filler.arena(slots.shape, mx.uint32)
-        arena = self._indices[slots.shape]
-        self._filler.window(arena, 0, slots.nbytes)[:] = slots.tobytes()
-        self._filler.commit()
-        return arena.array
+        if shape[0] <= _FEW_TOKENS and shape not in self._indices:
+            self._indices[shape] = self._filler.arena(shape, mx.uint32)
+        return self._indices.get(shape)
 
     def _add_banks(self, group: Group, extra: float) -> int:
         """Room for one layer's experts, and for a share `extra` of the rest. -> its bytes."""
@@ -153,6 +185,11 @@ class StreamingBuilder(Builder):
     def routed(self, name: str) -> RoutedExperts:
         *gate_up, down = self._cache.banks[name.removesuffix(".mlp.switch_mlp")].linears
         return RoutedExperts(self.kernels, Projection(tuple(gate_up)), down)
+
+
+def _readers() -> Readers | AioReaders:
+    """A CPU is too slow to gain from glibc's, and so runs what a Mac does."""
+    return AioReaders() if gpu_backend() == "cuda" and AioReaders.is_available() else Readers()
 
 
 def _parts(matrices: Sequence[Matrix]) -> list[Part]:

@@ -3,7 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -62,14 +63,16 @@ class Readers:
             threading.Thread(target=_work, args=(self._queue,), daemon=True).start()
             weakref.finalize(self, self._queue.put, None)
 
-    def read(self, reads: Sequence[Read], ways: int) -> None:
-        """They are dealt out in turn to at most `ways` threads, this one included."""
+    @contextmanager
+    def reading(self, reads: Sequence[Read], ways: int) -> Iterator[None]:
+        """They are done when the block is, by at most `ways` threads, this one included."""
         ways = min(ways, _THREADS, len(reads))
         own, *others = shares = [_Share(reads[first::ways]) for first in range(ways)]
         try:
             for share in others:
                 self._queue.put(share)
                 self._started.append(share)
+            yield
             own.run()
         finally:
             self.settle()

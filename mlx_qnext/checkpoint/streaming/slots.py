@@ -1,5 +1,7 @@
 """Which expert has which slot, and which gives way."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 # An expert's worth is its use over many tokens, plus a bonus for use in the last few.
@@ -14,6 +16,7 @@ class SlotTable:
         self._owners = np.full(count, layers * experts)  # A free slot's owner is worth least.
         self._worth = np.full(layers * experts + 1, -1.0)
         self._uses = np.zeros((layers, 2, experts))
+        self._ranked: list[int] = []  # The slots that are worth least, while that is known.
 
     def note(self, layer: int, chosen: np.ndarray) -> np.ndarray:
         """chosen [tokens, top] -> the experts that the pass needs."""
@@ -24,18 +27,31 @@ class SlotTable:
             row *= kept
             row += counts * ((1 - kept) * span / tokens)
         self._worth[layer * experts : (layer + 1) * experts] = uses[0] + _BONUS * uses[1]
+        self._ranked = []
         return counts.nonzero()[0]
 
-    def vacate(self, count: int, layer: int, needed: np.ndarray) -> np.ndarray:
+    def rank(self, most: int) -> None:
+        """Get ready to `vacate` for a pass that needs at most this many experts."""
+        worth, count = self._worth[self._owners], min(most, self.slots.shape[1])
+        least = worth.argpartition(count - 1)[:count]
+        self._ranked = least[worth[least].argsort()].tolist()
+
+    def vacate(self, count: int, layer: int, needed: Sequence[int]) -> list[int]:
         """Free `count` slots, other than those of this layer's `needed` experts."""
-        worth, held = self._worth[self._owners], self.slots[layer, needed]
-        worth[held[held >= 0]] = np.inf
-        vacated = np.argpartition(worth, count - 1)[:count]
-        owners = self._owners[vacated]
-        self.slots.flat[owners[owners < self.slots.size]] = -1
-        self._owners[vacated] = self.slots.size
+        if len(self._ranked) < len(needed):
+            self.rank(len(needed))
+        held = set(map(self.slots[layer].item, needed))
+        vacated = [slot for slot in self._ranked if slot not in held][:count]
+        self.free(vacated)
         return vacated
 
-    def assign(self, layer: int, experts: np.ndarray, slots: np.ndarray) -> None:
-        self._owners[slots] = layer * self.slots.shape[1] + experts
-        self.slots[layer, experts] = slots
+    def free(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            if (owner := self._owners.item(slot)) < self.slots.size:
+                self.slots.flat[owner] = -1
+                self._owners[slot] = self.slots.size
+
+    def assign(self, layer: int, experts: Sequence[int], slots: Sequence[int]) -> None:
+        for expert, slot in zip(experts, slots, strict=True):
+            self._owners[slot] = layer * self.slots.shape[1] + expert
+            self.slots[layer, expert] = slot
