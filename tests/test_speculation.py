@@ -299,19 +299,22 @@ def test_lookup_serves_a_model_with_no_head(tmp_path):
     assert text in reply.text and reply.usage.accepted_tokens >= 5
 
 
-def simulate(policy, acceptance, cost, tokens=6000):
-    """Tokens per plain step's time, on a machine where a block of depth d takes cost(d) steps."""
-    chance, made, spent = random.Random(0), 0, 0.0
+def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1):
+    """Tokens per plain step's time, on a machine where a block of depth d takes cost(d) steps.
+
+    A block that follows a plain step takes `lone` times that.
+    """
+    chance, made, spent, factor = random.Random(seed), 0, 0.0, lone
     while made < tokens:
         if choice := policy.choose({"head": 5}, made):
             accepted = next(
                 (n for n in range(choice[1]) if chance.random() >= acceptance), choice[1]
             )
-            policy.verified(choice, accepted, seconds := cost(choice[1]))
+            policy.verified(choice, accepted, seconds := factor * cost(choice[1]))
         else:
             policy.stepped(seconds := 1.0)
             accepted = 0
-        made, spent = made + accepted + 1, spent + seconds
+        made, spent, factor = made + accepted + 1, spent + seconds, 1 if choice else lone
     return made / spent
 
 
@@ -337,6 +340,22 @@ def test_one_slow_block_does_not_switch_a_drafter_off(slow_block):
         return 1.1 + 0.1 * depth + 20 * (next(blocks) == slow_block)
 
     assert simulate(DepthPolicy(), 0.8, cost, 2000) > 2
+
+
+def test_slow_early_blocks_and_slow_lone_blocks_do_not_switch_a_good_drafter_off():
+    def speed(seed):
+        chance, blocks = random.Random(-seed), Counter()
+
+        def cost(depth):
+            blocks[depth] += 1
+            stall = 6 * (blocks[depth] < 3 or (blocks[depth] < 8 and chance.random() < 0.3))
+            return (1.3 + 0.17 * depth) * (1.35 if blocks[depth] < 6 else 1) + stall
+
+        simulate(policy := DepthPolicy(), 0.85, cost, 400, seed, lone=1.35)
+        return simulate(policy, 0.85, cost, 400, seed + 99, lone=1.35)
+
+    speeds = sorted(map(speed, range(1, 41)))
+    assert speeds[4] > 1.5
 
 
 def test_a_deep_block_is_found_where_a_shallow_one_does_not_pay():

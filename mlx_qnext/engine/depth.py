@@ -13,6 +13,7 @@ _GUESSED_COST = 0.15  # Of a plain step, for each token deeper than has been tim
 _MARGIN = 1.05
 _FADING = 0.95
 _PATIENCE = (8, 256)  # Tokens that a drafter sits out before another try: at first, and at most.
+_LONGEST_TRY = 4  # Blocks. One alone is slower than one in a row, and would mislead.
 _RETIME_EVERY = 2048  # Tokens, since costs move with the context and the chip's temperature.
 
 
@@ -24,6 +25,7 @@ class _Record:
     tried: float = 2.0
     idle: int = 0
     patience: int = _PATIENCE[0]
+    savings: list[float] = field(default_factory=list)  # Of each block in the present try.
     blocks: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     seconds: dict[int, deque[float]] = field(default_factory=dict)
 
@@ -34,19 +36,28 @@ class _Record:
 
     def cost(self, depth: int, plain: float) -> float:
         timed = max((d for d in self.timed if d <= depth), default=0)
-        known = median(self.seconds[timed]) if timed else plain
+        known = _lower_quartile(self.seconds[timed]) if timed else plain
         return known + (depth - timed) * _GUESSED_COST * plain
 
     def tokens(self, depth: int) -> float:
         return sum((self.accepted / self.tried) ** n for n in range(depth + 1))
 
-    def learn(self, accepted: int, tried: int, paid: bool) -> None:
+    def learn(self, accepted: int, tried: int, saved: float) -> None:
+        """`saved` is the time that plain steps would have taken, less the block's."""
         self.accepted = self.accepted * _FADING + accepted
         self.tried = self.tried * _FADING + tried
         if self.idle > self.patience:  # It was another try, and not chosen on merit.
-            patience = self.patience // 2 if paid else self.patience * 2
+            self.savings.append(saved)
+            if accepted and len(self.savings) < _LONGEST_TRY:
+                return
+            patience = self.patience // 2 if sum(self.savings) > 0 else self.patience * 2
             self.patience = min(max(patience, _PATIENCE[0]), _PATIENCE[1])
-        self.idle = 0
+        self.idle, self.savings = 0, []
+
+
+def _lower_quartile(times: deque[float]) -> float:
+    """Most of a kind's early blocks may be slow, and a cost that is too high is seldom retimed."""
+    return sorted(times)[len(times) // 4]
 
 
 class DepthPolicy:
@@ -64,7 +75,7 @@ class DepthPolicy:
         if len(self._plain) < _ENOUGH_SAMPLES:
             return None
         plain = median(self._plain)
-        best, best_gain, retry = None, _MARGIN, None
+        best, best_gain, retry = None, 0.0, None
         for name, most in offers.items():
             record = self._records[name]
             # One deeper than has been timed, so that a bad guess costs little.
@@ -76,7 +87,7 @@ class DepthPolicy:
                 retry = name
         if retry:
             return retry, min(best[1], offers[retry]) if best else 1
-        return best
+        return best if best_gain > _MARGIN else None
 
     def stepped(self, seconds: float) -> None:
         self._plain.append(seconds)
@@ -84,12 +95,12 @@ class DepthPolicy:
 
     def missed(self, name: str) -> None:
         """A drafter was chosen, and then had nothing for the token that came."""
-        self._records[name].learn(accepted=0, tried=1, paid=False)
+        self._records[name].learn(accepted=0, tried=1, saved=0)
 
     def verified(self, choice: Choice, accepted: int, seconds: float) -> None:
         record, depth = self._records[choice[0]], choice[1]
-        paid = bool(self._plain) and (accepted + 1) * median(self._plain) > seconds
-        record.learn(accepted, min(accepted + 1, depth), paid)
+        saved = (accepted + 1) * median(self._plain or [0]) - seconds
+        record.learn(accepted, min(accepted + 1, depth), saved)
         record.blocks[depth] += 1
         if record.blocks[depth] > _SLOW_AT_FIRST:
             record.seconds.setdefault(depth, deque(maxlen=_SAMPLES)).append(seconds)
