@@ -82,6 +82,7 @@ def test_the_json_report(monkeypatch, capsys):
         assert result["ratios"][key] == result["mlx-qnext"][key] / result["mlx-lm"][key]
     ours = result["mlx-qnext"]
     assert ours["turn_share"] == 100 * ours["turn"] / ours["turn_cold"]
+    assert ours["turn_cached"] > 60  # The first question.
     assert result["ratios"]["batch_decode"] > 0 and ours["lone_share"] > 0
     assert ours["longest_scratch"] >= ours["longest_early_scratch"] > 0
     assert min(ours[key] for key in ("verify_cost", "draft_gain", "useless_gain")) > 0

@@ -138,7 +138,7 @@ def measure_ours(
             figures[f"{prefix}total"] = figures["weights"] + figures[f"{prefix}peak"]
             figures[f"{prefix}estimate"] = memory.expected_peak(length + workload.generated) / 1e9
     if workload.turns:
-        figures |= late_turn(_engine(model, memory, text_folder), workload.turns)
+        figures |= late_turn(_engine(model, memory, text_folder, stops=True), workload.turns)
     if workload.streams:
         steps = partial(engine_steps, _engine(model, memory, text_folder))
         figures |= batch_decode(steps, workload, model.vocab_size)
@@ -154,11 +154,14 @@ def measure_ours(
     return figures | {"fallbacks": len(model.kernels.fallbacks)}
 
 
-def _engine(model: HybridModel, memory: MemoryPlan, text_folder: Path) -> DirectEngine:
-    """One that no token stops."""
+def _engine(
+    model: HybridModel, memory: MemoryPlan, text_folder: Path, stops: bool = False
+) -> DirectEngine:
+    """Without `stops` no token ends a reply, or marks the end of a turn for a snapshot."""
     tokenizer = Tokenizer.from_folder(text_folder)
     template = ChatTemplate.from_folder(text_folder, tokenizer)
-    tokenizer.stop_tokens = frozenset()
+    if not stops:
+        tokenizer.stop_tokens = frozenset()
     return DirectEngine(model, tokenizer, template, Defaults(frozenset(), {}), memory)
 
 

@@ -5,6 +5,7 @@ import time
 
 from mlx_qnext.bench.measure import Figures
 from mlx_qnext.engine.direct import DirectEngine, Messages
+from mlx_qnext.engine.results import Usage
 
 _WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
 _QUESTION_WORDS, _ANSWER_WORDS = 60, 240
@@ -19,13 +20,19 @@ def late_turn(engine: DirectEngine, turns: int) -> Figures:
         for role, count in (("user", _QUESTION_WORDS), ("assistant", _ANSWER_WORDS))
     ]
     for turn in range(max(turns - 2, 1), turns + 1):
-        warm, tokens = _first_token(engine, messages[: 2 * turn - 1])
+        warm, usage = _first_token(engine, messages[: 2 * turn - 1])
     engine.clear_snapshots()
     cold, _ = _first_token(engine, messages[:-1])
-    return {"turn_tokens": tokens, "turn_cold": cold, "turn": warm, "turn_share": 100 * warm / cold}
+    return {
+        "turn_tokens": usage.prompt_tokens,
+        "turn_cached": usage.cached_tokens,
+        "turn_cold": cold,
+        "turn": warm,
+        "turn_share": 100 * warm / cold,
+    }
 
 
-def _first_token(engine: DirectEngine, messages: Messages) -> tuple[float, int]:
+def _first_token(engine: DirectEngine, messages: Messages) -> tuple[float, Usage]:
     started = time.perf_counter()
     reply = engine.chat(messages, max_tokens=1, temperature=0)
-    return time.perf_counter() - started, reply.usage.prompt_tokens
+    return time.perf_counter() - started, reply.usage

@@ -39,6 +39,7 @@ _ROWS = {
     "longest_total": "  peak in all (GB)",
     "longest_estimate": "  its estimate (GB)",
     "turn_tokens": "prompt at turn {turns} (tokens)",
+    "turn_cached": "  of them in a snapshot",
     "turn_cold": "  first token, cold (s)",
     "turn": "  with snapshots (s)",
     "turn_share": "  as a share of cold (%)",
