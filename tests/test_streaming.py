@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -134,7 +135,7 @@ def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
         windows = map(memoryview, map(bytearray, sizes))
         return [(f, chance.randrange(2**19), w) for f, w in zip(files, windows, strict=True)]
 
-    descriptors = len(os.listdir("/dev/fd"))
+    descriptors = len(list(Path("/dev/fd").iterdir()))
     for _ in range(20):
         with readers.reading(reads := some_reads(), 5):
             pass
@@ -144,7 +145,7 @@ def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
         beyond = reads[0][0], 2**20 - chance.randrange(2), memoryview(bytearray(2))
         with pytest.raises(qn.QNextError, match="cut short"), readers.reading([*reads, beyond], 5):
             pass
-    assert len(os.listdir("/dev/fd")) <= descriptors
+    assert len(list(Path("/dev/fd").iterdir())) <= descriptors
     os.dup2(folder := os.open(tmp_path, os.O_RDONLY), reads[0][0].descriptor)
     os.close(folder)
     with pytest.raises(qn.QNextError, match="Check the disk"), readers.reading(reads, 5):

@@ -22,13 +22,13 @@ _GROUPS_PER_WINDOW = 16
 _POLLS = 20_000  # About a millisecond. A longer wait may as well sleep.
 
 _ADDRESS = "*(const void**)out = x;"
-# The mailbox's first word says which message has arrived whole.
+# The mailbox's first word says that the message is whole.
 _SEND = """
 volatile uint* mailbox = *(uint**)address;
-for (uint n = threadIdx.x; n < numbers[1]; n += blockDim.x) mailbox[n + 1] = indices[n];
+for (uint n = threadIdx.x; n < numbers[0]; n += blockDim.x) mailbox[n + 1] = indices[n];
 __threadfence_system();
 __syncthreads();
-if (threadIdx.x == 0) mailbox[0] = numbers[0];
+if (threadIdx.x == 0) mailbox[0] = 1;
 """
 # Each of the plan's rows is a target, a source and a size.
 _COPY = """
@@ -44,9 +44,7 @@ else
 
 class _Pinned:
     def __init__(self, size: int) -> None:
-        failure, self.pointer = runtime.cudaMallocHost(size)
-        if failure:
-            raise RuntimeError(f"CUDA failed with {failure!r}")
+        (self.pointer,) = _checked(runtime.cudaMallocHost(size))
         memory = (ctypes.c_ubyte * size).from_address(self.pointer)
         weakref.finalize(memory, runtime.cudaFreeHost, self.pointer)  # It waits for the card.
         self.bytes = memoryview(memory).cast("B")
@@ -57,78 +55,80 @@ class _Pinned:
 class CudaFiller(Filler):
     def __init__(self, size: int) -> None:
         self._staging, self._plan = _Pinned(size), _Pinned(24 * _MOST_WINDOWS)
-        self._mailbox, self._messages = _Pinned(4 * (1 + _MOST_INDICES)), 0
+        self._mailbox = _Pinned(4 * (1 + _MOST_INDICES))
         self._words = self._mailbox.bytes.cast("I")
-        self._words[0] = 0
         self._addresses: dict[Arena, int] = {}
         self._rows: list[int] = []
-        self._used, self._is_copying = 0, False
-        self._last = self._plan.address  # Each of our kernels waits for the one before.
+        self._used, self._is_sending = 0, False
+        self._copying: mx.array | None = None
+        self._send, self._copy = mx.compile(_send), mx.compile(_copy)
 
     def fetch(
         self, indices: mx.array, earlier: mx.array | None, meanwhile: Callable[[], object]
     ) -> np.ndarray:
         if indices.size > _MOST_INDICES:
             return super().fetch(indices, earlier, meanwhile)
-        self._messages = message = self._messages % 2**30 + 1
-        inputs = {"indices": indices, "earlier": indices if earlier is None else earlier}
-        self._submit("send", _SEND, self._mailbox, inputs, (1, 1), (message, indices.size))
+        if self._is_sending:  # An interrupted message must not pass for this one.
+            _checked(runtime.cudaDeviceSynchronize())
+        words, self._is_sending = self._words, True
+        words[0] = 0
+        waited = (indices if x is None else x for x in (earlier, self._copying))
+        mx.async_eval(sent := self._send(self._mailbox.address, indices, *waited))
         meanwhile()
-        words = self._words
         for _ in range(_POLLS):
-            if words[0] == message:
+            if words[0]:
                 break
         else:
-            mx.eval(self._last)
-        self._is_copying = False
+            mx.eval(sent)
+        self._is_sending, self._copying = False, None
         return np.array(words[1 : 1 + indices.size]).reshape(indices.shape)
 
     def window(self, arena: Arena, offset: int, size: int) -> memoryview:
-        if self._is_copying:
-            mx.eval(self._last)
-            self._is_copying = False
+        if self._copying is not None:
+            mx.eval(self._copying)
+            self._copying = None
         start = self._used
         self._used += size + -size % 16
         self._rows += self._addresses[arena] + offset, self._staging.pointer + start, size
         return self._staging.bytes[start : start + size]
 
     def commit(self) -> None:
-        if not (rows := self._rows):
-            return
-        self._is_copying = True
-        self.abandon()
-        struct.pack_into(f"{len(rows)}Q", self._plan.bytes, 0, *rows)
-        self._submit("copy", _COPY, self._plan, {}, (_GROUPS_PER_WINDOW, len(rows) // 3))
+        if rows := self._rows:
+            self.abandon()
+            struct.pack_into(f"{len(rows)}Q", self._plan.bytes, 0, *rows)
+            self._copying = self._copy(self._plan.address, len(rows) // 3)
+            mx.async_eval(self._copying)
 
     def abandon(self) -> None:
         self._rows, self._used = [], 0
 
     def _add(self, arena: Arena) -> None:
         # A kernel tells the address. Asking on the host would move the array there.
-        found = _kernel("address", _ADDRESS, {"x": arena.bytes}, (1, 1), ())
-        self._addresses[arena] = int(found.view(mx.uint64))
-
-    def _submit(
-        self,
-        name: str,
-        source: str,
-        memory: _Pinned,
-        inputs: dict[str, mx.array],
-        groups: tuple[int, int],
-        numbers: tuple[int, ...] = (),
-    ) -> None:
-        inputs = inputs | {"address": memory.address, "before": self._last}
-        mx.async_eval(submitted := _kernel(name, source, inputs, groups, numbers))
-        self._last = submitted
+        self._addresses[arena] = int(_run("address", _ADDRESS, {"x": arena.bytes}).view(mx.uint64))
 
 
-def _kernel(
+def _send(address: mx.array, indices: mx.array, earlier: mx.array, copied: mx.array) -> mx.array:
+    inputs = {"address": address, "indices": indices, "earlier": earlier, "copied": copied}
+    return _run("send", _SEND, inputs, numbers=(indices.size,))
+
+
+def _copy(address: mx.array, windows: int) -> mx.array:
+    return _run("copy", _COPY, {"address": address}, (_GROUPS_PER_WINDOW, windows))
+
+
+def _run(
     name: str,
     source: str,
     inputs: dict[str, mx.array],
-    groups: tuple[int, int],
-    numbers: tuple[int, ...],
+    groups: tuple[int, int] = (1, 1),
+    numbers: tuple[int, ...] = (),
 ) -> mx.array:
     threads = (groups[0] * MAX_THREADS, groups[1], 1), (MAX_THREADS, 1, 1)
     launch = Launch(name, source, "", inputs, {"out": ((2,), mx.uint32)}, {}, *threads, numbers)
     return run_on_cuda(launch)[0]
+
+
+def _checked(result: tuple) -> tuple:
+    if result[0]:
+        raise RuntimeError(f"CUDA failed with {result[0]!r}")
+    return result[1:]

@@ -7,10 +7,34 @@ from typing import ClassVar
 
 import mlx.core as mx
 
+from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.layers import Layer
 from mlx_qnext.model.mlp import MixtureOfExperts
 from mlx_qnext.model.state import DeltaState
 from mlx_qnext.model.tracing import Traced
+
+Fetch = Callable[[mx.array, Callable[[mx.array], mx.array], list[mx.array]], mx.array]
+
+
+class _TracedAttention(Attention):
+    """The ends that a span would have compiled."""
+
+    def begin(self, x: mx.array, angles: mx.array) -> list[mx.array]:
+        return self._begin(x, angles)
+
+    def finish(self, projected: mx.array, *attended: mx.array) -> mx.array:
+        return self._finish(projected, *attended)
+
+    @cached_property
+    def _begin(self) -> Traced[list[mx.array]]:
+        return Traced(self._plain().begin, self.kernels)
+
+    @cached_property
+    def _finish(self) -> Traced[mx.array]:
+        return Traced(self._plain().finish, self.kernels)
+
+    def _plain(self) -> Attention:
+        return Attention(self.kernels, self.project, self.weights, self.output, self.short)
 
 
 @dataclass(frozen=True)
@@ -21,8 +45,15 @@ class StreamedLayer(Layer):
     """
 
     mlp: MixtureOfExperts
-    fetch: Callable[[mx.array, Callable[[mx.array], mx.array], list[mx.array]], mx.array]
+    fetch: Fetch
     traceable: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, layer: Layer, fetch: Fetch) -> "StreamedLayer":
+        parts = vars(layer)
+        if isinstance(layer.mixer, Attention):
+            parts = parts | {"mixer": _TracedAttention(**vars(layer.mixer))}
+        return cls(**parts, fetch=fetch)
 
     def recur(
         self, residual: mx.array, update: mx.array, state: DeltaState, stepwise: bool

@@ -116,18 +116,21 @@ class ExpertCache:
         bank = self.banks[layer]
         table, row, pieces = bank.table, bank.rows[layer], bank.pieces[layer]
         slots = table.vacate(len(wave), row, needed)
-        pairs = list(zip(wave, slots, strict=True))
-        reads: list[Read] = []
         converted = []
-        for part, (arena, count, n) in pieces:
-            for expert, slot in pairs:
-                into = self._filler.window(arena, (slot * count + n) * part.size, part.size)
-                if part.stored != part.dtype:
-                    converted.append((part, raw := memoryview(bytearray(part.stored_size)), into))
-                    into = raw
-                reads.append((part.file, part.offset + expert * part.stored_size, into))
+
+        def reads() -> Iterator[Read]:
+            pairs = list(zip(wave, slots, strict=True))
+            for part, (arena, count, n) in pieces:
+                size, converts = part.size, part.stored != part.dtype
+                for expert, slot in pairs:
+                    raw = into = self._filler.window(arena, (slot * count + n) * size, size)
+                    if converts:
+                        raw = memoryview(bytearray(part.stored_size))
+                        converted.append((part, raw, into))
+                    yield part.file, part.offset + expert * part.stored_size, raw
+
         self._unfilled = table, slots
-        with self._readers.reading(reads, ways=3 * len(wave)) if wave else nullcontext():
+        with self._readers.reading(reads(), ways=3 * len(wave)) if wave else nullcontext():
             table.assign(row, wave, slots)
             self.traffic.misses += len(wave)
             self.traffic.bytes_read += len(wave) * sum(part.stored_size for part, _ in pieces)
@@ -180,7 +183,7 @@ class StreamingBuilder(Builder):
         layer = super().layer(name, config)
         if name not in self._cache.banks:
             return layer
-        return StreamedLayer(**vars(layer), fetch=partial(self._cache.run, name))
+        return StreamedLayer.of(layer, partial(self._cache.run, name))
 
     def routed(self, name: str) -> RoutedExperts:
         *gate_up, down = self._cache.banks[name.removesuffix(".mlp.switch_mlp")].linears

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
@@ -64,16 +64,16 @@ class Readers:
             weakref.finalize(self, self._queue.put, None)
 
     @contextmanager
-    def reading(self, reads: Sequence[Read], ways: int) -> Iterator[None]:
+    def reading(self, reads: Iterable[Read], ways: int) -> Iterator[None]:
         """They are done when the block is, by at most `ways` threads, this one included."""
-        ways = min(ways, _THREADS, len(reads))
-        own, *others = shares = [_Share(reads[first::ways]) for first in range(ways)]
+        ways = min(ways, _THREADS, len(every := list(reads)))
+        own, *others = shares = [_Share(every[first::ways]) for first in range(ways)]
         try:
             for share in others:
                 self._queue.put(share)
                 self._started.append(share)
-            yield
             own.run()
+            yield
         finally:
             self.settle()
         for share in shares:
