@@ -358,6 +358,18 @@ def test_slow_early_blocks_and_slow_lone_blocks_do_not_switch_a_good_drafter_off
     assert speeds[4] > 1.5
 
 
+def test_noisy_times_do_not_make_a_poor_drafter_look_good():
+    chance, policy, chosen = random.Random(0), DepthPolicy(), 0
+    for context in range(4000):
+        noise = chance.lognormvariate(0, 0.2)
+        if choice := policy.choose({"head": 1}, context):
+            policy.verified(choice, chance.random() < 0.6, 1.7 * noise)
+            chosen += 1
+        else:
+            policy.stepped(noise)
+    assert chosen < 800
+
+
 def test_a_deep_block_is_found_where_a_shallow_one_does_not_pay():
     assert simulate(DepthPolicy(), 0.95, lambda depth: 1.9 + 0.1 * depth) > 1.8
 

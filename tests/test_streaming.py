@@ -5,6 +5,10 @@ import json
 import os
 import random
 import shutil
+import sys
+import threading
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +36,7 @@ from tests.test_batching import steps, submit
 from tests.test_bench import SMALL
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
+READERS = [Readers, AioReaders] if AioReaders.is_available() else [Readers]
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +117,78 @@ def test_a_chosen_experts_slot_always_holds_it(converted, seed, monkeypatch):
     assert failures
 
 
+def interrupted(work, line):
+    """Raise as Ctrl-C would, the first time that `work` comes to `line`. -> the lines passed."""
+    passed = {}
+
+    def trace(frame, event, _):
+        if "streaming" not in Path(frame.f_code.co_filename).parent.name:
+            return None
+        if event == "line":
+            passed[here := (frame.f_code.co_filename, frame.f_lineno)] = None
+            if here == line:
+                raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with suppress(KeyboardInterrupt):
+            work()
+    finally:
+        sys.settrace(before)
+    return list(passed)
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_an_interrupt_at_any_line_leaves_every_slot_right(converted, kind, monkeypatch):
+    monkeypatch.setattr(expert_cache, "_readers", kind)
+    files, read = experts_of(folder := converted()), os.preadv
+    cache = expert_cache.ExpertCache(files, files.least_bytes)
+    chance, stored, layers = random.Random(0), open_stored(folder), list(cache.banks)
+    is_slow = False
+
+    def late(*arguments):
+        time.sleep(0.02 * (is_slow and threading.current_thread() is not threading.main_thread()))
+        return read(*arguments)
+
+    def ask(layer, count):
+        chosen = mx.array([chance.sample(range(12), count)], mx.uint32)
+        gate_up = cache.banks[layer].linears[0].arrays[0]
+        found = cache.run(layer, chosen, gate_up.__getitem__)
+        name = f"model.{layer}.mlp.switch_mlp.{{}}_proj.weight"
+        halves = [stored[name.format(half)].array[chosen] for half in ("gate", "up")]
+        assert mx.array_equal(found, mx.concatenate(halves, axis=2))
+
+    monkeypatch.setattr(os, "preadv", late)
+    ask(layers[0], 12)
+    lines = interrupted(lambda: ask(layers[1], 3), None)
+    assert len(lines) > 60
+    for line in lines:
+        ask(layers[0], 12)
+        is_slow = True
+        interrupted(lambda: ask(layers[1], 3), line)
+        time.sleep(0.003)  # For a reader that was left running to begin.
+        is_slow = False
+        ask(layers[0], 12)
+        time.sleep(0.03)
+        ask(layers[0], 12)
+
+
+def test_a_slot_that_an_expert_has_left_does_not_take_it_along():
+    table = SlotTable(1, 2, 2)
+    table.assign(0, [1, 1], [0, 1])
+    table.free([0])
+    assert table.slots.tolist() == [[-1, 1]]
+
+
+def test_a_compiled_streamed_layer_gives_the_resident_logits(converted, monkeypatch):
+    resident = qn.load(converted(), dtype="float32")
+    monkeypatch.setattr("mlx_qnext.model.tracing.compiles", lambda _: True)
+    pieces = [[1, 2, 3], [4, 5, 6], [7], [8], [9]]
+    assert_close(run(streamed(converted()).model, pieces)[0], run(resident.model, pieces)[0])
+
+
 def test_glibcs_readers_give_the_resident_logits(converted, monkeypatch):
     if not AioReaders.is_available():
         pytest.skip("Only glibc has them.")
@@ -121,7 +198,7 @@ def test_glibcs_readers_give_the_resident_logits(converted, monkeypatch):
     assert mx.array_equal(run(engine.model, pieces)[0], run(resident.model, pieces)[0])
 
 
-@pytest.mark.parametrize("kind", [Readers, *[AioReaders] * AioReaders.is_available()])
+@pytest.mark.parametrize("kind", READERS)
 def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
     chance, readers = random.Random(0), kind()
     contents = {}
@@ -254,6 +331,13 @@ def test_the_bench_measures_a_model_that_fits_only_from_disk(converted, monkeypa
         main(["bench", str(converted()), "--budget", f"{budget}B", "--json"])
     (result,) = json.loads(capsys.readouterr().out)["results"]
     assert not result["mlx-lm"] and 0 < result["budgets"][0]["hit_rate"] < 100
+
+
+def test_the_bench_refuses_a_budget_that_would_cut_its_reply_short(converted):
+    engine = streamed(converted())
+    workload = Workload(engine.context_limit - 9, 4, 0, 0, 0, 0, 1, False)
+    with pytest.raises(qn.QNextError, match="larger --budget"):
+        under_budget(converted(), f"{engine.memory.budget}B", workload)
 
 
 def test_a_resident_model_that_is_short_of_context_points_to_the_disk(converted):

@@ -22,10 +22,16 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     if (cache := engine.experts) is None:
         raise QNextError(f"{budget} holds the whole model. Give a smaller --budget.")
     runtime, count = Ours(engine.model, engine.memory), workload.runs * workload.generated
+    length = workload.generated + count + 2
+    if (needed := workload.prompt + length) > (limit := engine.context_limit):
+        raise QNextError(
+            f"{budget} leaves {limit:,} tokens of context, and the run needs {needed:,}. "
+            "Give a larger --budget, or a shorter --prompt."
+        )
     prompt = random_prompt(workload.prompt, engine.model.vocab_size)
     list(runtime.tokens(prompt, 4, _VARIED))
     started = time.perf_counter()
-    tokens = runtime.tokens(prompt, workload.generated + count + 2, _VARIED)
+    tokens = runtime.tokens(prompt, length, _VARIED)
     marks = [(time.perf_counter(), replace(cache.traffic)) for _ in tokens]
     (start, first), (end, last) = marks[workload.generated], marks[-2]
     hits, misses = last.hits - first.hits, last.misses - first.misses

@@ -82,7 +82,8 @@ class LoadFlags:
             options["mtp"] = missing_head(model, may_ask)
         engine = load(model, **options)
         if self.memory and engine.experts:  # Without the flag, `load` has warned.
-            note(f"It keeps {engine.experts.share:.0%} of its experts in memory.", dim=True)
+            kept = f"It keeps {engine.experts.share:.0%} of its experts in memory"
+            note(f"{kept} and reads the others from disk, which is slower.", dim=True)
         if engine.speculator and (reason := engine.speculator.no_head):
             note(f"It runs without an MTP head, because {reason}.", dim=True)
         return engine

@@ -74,7 +74,7 @@ class DepthPolicy:
             self._forget_times(context)
         if len(self._plain) < _ENOUGH_SAMPLES:
             return None
-        plain = median(self._plain)
+        plain = _lower_quartile(self._plain)
         best, best_gain, retry = None, 0.0, None
         for name, most in offers.items():
             record = self._records[name]

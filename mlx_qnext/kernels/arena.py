@@ -34,7 +34,7 @@ class Filler:
             raise QNextError("This MLX does not let arrays be filled in place. Use more memory.")
         return arena
 
-    def fetch(
+    def to_host(
         self, indices: mx.array, earlier: mx.array | None, meanwhile: Callable[[], object]
     ) -> np.ndarray:
         """The values of uint32 `indices`, once `earlier` too is done."""

@@ -63,11 +63,11 @@ class CudaFiller(Filler):
         self._copying: mx.array | None = None
         self._send, self._copy = mx.compile(_send), mx.compile(_copy)
 
-    def fetch(
+    def to_host(
         self, indices: mx.array, earlier: mx.array | None, meanwhile: Callable[[], object]
     ) -> np.ndarray:
         if indices.size > _MOST_INDICES:
-            return super().fetch(indices, earlier, meanwhile)
+            return super().to_host(indices, earlier, meanwhile)
         if self._is_sending:  # An interrupted message must not pass for this one.
             _checked(runtime.cudaDeviceSynchronize())
         words, self._is_sending = self._words, True
@@ -108,6 +108,7 @@ class CudaFiller(Filler):
 
 
 def _send(address: mx.array, indices: mx.array, earlier: mx.array, copied: mx.array) -> mx.array:
+    """The kernel does not read `earlier` and `copied`. It only waits for them."""
     inputs = {"address": address, "indices": indices, "earlier": earlier, "copied": copied}
     return _run("send", _SEND, inputs, numbers=(indices.size,))
 

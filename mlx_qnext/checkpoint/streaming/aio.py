@@ -54,7 +54,7 @@ class _Batch:
 
 
 class AioReaders:
-    """As `Readers`, but the first `ways` reads start before the others are worked out."""
+    """As `Readers`, but the `large` reads start before the others are worked out."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -67,10 +67,10 @@ class AioReaders:
         return sys.platform == "linux" and hasattr(ctypes.CDLL(None), "lio_listio")
 
     @contextmanager
-    def reading(self, reads: Iterable[Read], ways: int) -> Iterator[None]:
+    def reading(self, reads: Iterable[Read], large: int) -> Iterator[None]:
         self._started.append(batch := _Batch(self._libc))
         try:
-            batch.start(islice(rest := iter(reads), ways))
+            batch.start(islice(rest := iter(reads), large))
             batch.start(rest)
             yield
         finally:

@@ -85,22 +85,25 @@ class ExpertCache:
     ) -> mx.array:
         """`use` builds the work that reads the experts `chosen` [N, top], given their slots.
 
-        Whatever can be is done while the GPU or the readers work, such as the `unrelated` arrays.
+        The GPU starts on the `unrelated` arrays while the readers finish.
         """
         bank = self.banks[layer]
         table, row = bank.table, bank.rows[layer]
         self._recover()
-        # No slot may be written while unfinished work still reads it.
-        earlier, self._in_use = self._in_use, None
-        experts = self._filler.fetch(chosen, earlier, partial(table.rank, chosen.size))
+        try:  # No slot may be written while unfinished work still reads it.
+            experts = self._filler.to_host(chosen, self._in_use, partial(table.rank, chosen.size))
+        except Exception:
+            self._in_use = None  # Or it might fail every later pass.
+            raise
         needed = sorted(set(experts.ravel().tolist()))
         missing = [expert for expert in needed if table.slots.item(row, expert) < 0]
         self.traffic.hits += len(needed) - len(missing)
-        while len(missing) > _WAVE:
-            with self._loading(layer, missing[:_WAVE], needed):
-                del missing[:_WAVE]
-        indices = self._indices_for(experts.shape)
-        with self._loading(layer, missing, needed):
+        *waves, last = [missing[n : n + _WAVE] for n in range(0, len(missing), _WAVE)] or [[]]
+        for wave in waves:
+            with self._loading(layer, wave, needed):
+                pass
+        indices = self._indices_for(experts.shape)  # Before any window is open.
+        with self._loading(layer, last, needed):
             if missing:
                 mx.async_eval(unrelated)
             table.note(row, experts)
@@ -130,7 +133,7 @@ class ExpertCache:
                     yield part.file, part.offset + expert * part.stored_size, raw
 
         self._unfilled = table, slots
-        with self._readers.reading(reads(), ways=3 * len(wave)) if wave else nullcontext():
+        with self._readers.reading(reads(), large=3 * len(wave)) if wave else nullcontext():
             table.assign(row, wave, slots)
             self.traffic.misses += len(wave)
             self.traffic.bytes_read += len(wave) * sum(part.stored_size for part, _ in pieces)

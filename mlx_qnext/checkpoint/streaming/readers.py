@@ -42,17 +42,17 @@ class _Share:
         files, offsets, places = zip(*reads, strict=True)
         descriptors = [file.descriptor for file in files]
         self.reads, self.total = reads, 0
-        self._counts = map(os.preadv, descriptors, zip(places), offsets)
-        self.finished = threading.Lock()
-        self.finished.acquire()
+        self._counts: Iterator[int] = map(os.preadv, descriptors, zip(places), offsets)
+        self._lock = threading.Lock()
 
     def run(self) -> None:
-        try:
-            self.total = sum(self._counts)
-        except OSError:
-            self.total = -1
-        finally:
-            self.finished.release()
+        """When any thread's call returns, the reads are over."""
+        with self._lock:
+            try:
+                self.total += sum(self._counts)
+            except OSError:
+                self.total = -1
+            self._counts = iter(())
 
 
 class Readers:
@@ -64,14 +64,14 @@ class Readers:
             weakref.finalize(self, self._queue.put, None)
 
     @contextmanager
-    def reading(self, reads: Iterable[Read], ways: int) -> Iterator[None]:
-        """They are done when the block is, by at most `ways` threads, this one included."""
-        ways = min(ways, _THREADS, len(every := list(reads)))
+    def reading(self, reads: Iterable[Read], large: int) -> Iterator[None]:
+        """They are done when the block is. The first `large` are worth a thread each."""
+        ways = min(large, _THREADS, len(every := list(reads)))
         own, *others = shares = [_Share(every[first::ways]) for first in range(ways)]
         try:
             for share in others:
+                self._started.append(share)  # First, so that no interrupt loses track of it.
                 self._queue.put(share)
-                self._started.append(share)
             own.run()
             yield
         finally:
@@ -84,8 +84,8 @@ class Readers:
     def settle(self) -> None:
         """Wait for every read, such as those that an interrupt left running."""
         while self._started:
-            with self._started[-1].finished:
-                self._started.pop()
+            self._started[-1].run()
+            self._started.pop()
 
 
 def _work(queue: SimpleQueue[_Share | None]) -> None:

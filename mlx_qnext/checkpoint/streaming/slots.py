@@ -47,9 +47,11 @@ class SlotTable:
 
     def free(self, slots: Sequence[int]) -> None:
         for slot in slots:
-            if (owner := self._owners.item(slot)) < self.slots.size:
+            # After an interrupt, a slot may name an owner that has since been given another.
+            owner = self._owners.item(slot)
+            if owner < self.slots.size and self.slots.item(owner) == slot:
                 self.slots.flat[owner] = -1
-                self._owners[slot] = self.slots.size
+            self._owners[slot] = self.slots.size
 
     def assign(self, layer: int, experts: Sequence[int], slots: Sequence[int]) -> None:
         for expert, slot in zip(experts, slots, strict=True):
