@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,7 +58,10 @@ def _write_weights(settings: dict[str, Any], folder: Path) -> None:
     shards = {name: end // _SHARD_BYTES for name, end in zip(tensors, ends, strict=True)}
     for number, names in itertools.groupby(shards, shards.get):
         shard = {name: tensors.pop(name) for name in names}
-        mx.save_safetensors(str(folder / f"model-{number}.safetensors"), shard, {"format": "mlx"})
+        path = folder / f"model-{number}.safetensors"
+        mx.save_safetensors(str(path), shard, {"format": "mlx"})
+        with path.open("rb") as file:  # Or it would still be written out during a measurement.
+            os.fsync(file.fileno())
     del shard
     mx.clear_cache()
 
