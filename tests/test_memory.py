@@ -1,5 +1,8 @@
 """What fits, what is refused, and keys and values in fewer bits."""
 
+import random
+import re
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -30,10 +33,27 @@ def test_sizes(size, count):
     assert parse_size("memory", size) == count
 
 
-@pytest.mark.parametrize("size", ["16", "1,5GB", "-1GB", "", "GB", True, -1, float("nan"), [1]])
+@pytest.mark.parametrize(
+    "size", ["16", "1,5GB", "-1GB", "", "GB", "9" * 400 + "GB", True, -1, float("nan"), [1]]
+)
 def test_a_size_that_is_unclear_is_refused(size):
     with pytest.raises(qn.QNextError, match="such as 16GB"):
         qn.load("demo", memory=size)
+
+
+def test_a_size_is_read_to_the_byte():
+    assert all(parse_size("memory", f"{n / 10}GB") == n * 10**8 for n in range(2000))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_budget_that_a_refusal_names_is_larger_and_is_enough(seed):
+    context, roomy = random.Random(seed).randrange(1000, 100_000), plan_27b(64)
+    short = MemoryPlan(roomy.footprint, roomy.budget - roomy.free(context, 64) - 1)
+    with pytest.raises(qn.ContextError) as refusal:
+        short.chunk_for(context)
+    needed, budget = (parse_size("", x) for x in re.findall(r"[\d.]+ GB", str(refusal.value)))
+    assert budget < needed <= budget + 1e8
+    assert MemoryPlan(roomy.footprint, needed).longest_context >= context
 
 
 def test_the_chunk_shrinks_before_a_prompt_is_refused():

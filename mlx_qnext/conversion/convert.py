@@ -27,7 +27,7 @@ from mlx_qnext.conversion.staging import (
 )
 from mlx_qnext.conversion.writer import write_tensors
 from mlx_qnext.engine.loading import checked_dtype
-from mlx_qnext.engine.memory import MemoryPlan, parse_size, size_text
+from mlx_qnext.engine.memory import MemoryPlan, parse_size, shortfall_texts, size_text
 from mlx_qnext.errors import QNextError
 from mlx_qnext.version import __version__
 
@@ -154,9 +154,10 @@ class Conversion:
         if self._calibrate and self._source.remote:
             raise QNextError("calibrate needs the whole model on disk. Leave out stream.")
         if (free := free_space(self.destination)) < self.disk_needed:
+            needed, available = shortfall_texts(self.disk_needed, free)
             raise QNextError(
-                f"{self.destination} needs {size_text(self.disk_needed)} of disk, and there is "
-                f"{size_text(free)}. Free some, or choose another disk."
+                f"{self.destination} needs {needed} of disk, and there is {available}. "
+                "Free some, or choose another disk."
             )
         if upload is not None:
             card.require_uploadable(upload)
@@ -181,9 +182,9 @@ class Conversion:
             memory = MemoryPlan(needs, budget)
             if (free := memory.free(context, memory.chunk // 4)) >= 0:
                 return recipe
+        needed, available = shortfall_texts(budget - free, budget)
         raise QNextError(
-            f"Even at {recipe} the model needs {size_text(budget - free)}, "
-            f"not {size_text(budget)}. Choose a smaller model."
+            f"Even at {recipe} the model needs {needed}, not {available}. Choose a smaller model."
         )
 
     def _check(self) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,7 +18,7 @@ from mlx_qnext.kernels.gated_delta import MAX_BLOCK
 from mlx_qnext.model.kv_cache import grown, round_up
 
 SMALLEST_CHUNK = 64
-_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,99}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
 _SNAPSHOT_SHARE, _SNAPSHOT_BYTES = 0.5, 16e9
 _BOOKKEEPING_BYTES = 4e6  # A snapshot's tokens and features.
 KEPT_STATES = 3  # Snapshots that there is always room for, or each turn would start over.
@@ -143,8 +143,9 @@ class MemoryPlan:
         return states * needs.recurrent_state + (grown(context) - context) * needs.kv_per_token
 
     def _against_budget(self, context: int, chunk: int) -> str:
-        needed = size_text(self.footprint.peak(context, chunk) + self._set_aside(context))
-        return f"{needed}, and the memory budget is {size_text(self.budget)}"
+        size = self.footprint.peak(context, chunk) + self._set_aside(context)
+        needed, budget = shortfall_texts(size, self.budget)
+        return f"{needed}, and the memory budget is {budget}"
 
 
 def memory_budget() -> int:
@@ -168,10 +169,15 @@ def parse_size(name: str, size: object) -> int:
         raise QNextError(f"{name} must be a size with its unit, such as 16GB, not {size!r}.")
     number, prefix, binary = match.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    return round(float(number) * (1024 if binary else 1000) ** power)
 
 
-def size_text(size: float) -> str:
+def size_text(size: float, rounding: Callable[[float], int] = round) -> str:
     if size >= 1e9:
-        return f"{size / 1e9:,.1f} GB"
-    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size:,.0f} bytes"
+        return f"{rounding(size / 1e8) / 10:,.1f} GB"
+    return f"{rounding(size / 1e5) / 10:.1f} MB" if size >= 1e5 else f"{rounding(size):,} bytes"
+
+
+def shortfall_texts(needed: float, available: float) -> tuple[str, str]:
+    """Rounded apart, so that they never read as equal, and the first is enough."""
+    return size_text(needed, math.ceil), size_text(available, math.floor)

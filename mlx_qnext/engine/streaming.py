@@ -8,7 +8,13 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
 from mlx_qnext.checkpoint.streaming.cache import ExpertCache
 from mlx_qnext.checkpoint.streaming.files import ExpertFiles
-from mlx_qnext.engine.memory import SMALLEST_CHUNK, USEFUL_CONTEXT, MemoryPlan, size_text
+from mlx_qnext.engine.memory import (
+    SMALLEST_CHUNK,
+    USEFUL_CONTEXT,
+    MemoryPlan,
+    shortfall_texts,
+    size_text,
+)
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.config import ExpertsConfig
 
@@ -39,10 +45,11 @@ def plan_streaming(
     smallest = rest.with_weights(files.least_bytes)
     if smallest.longest_context <= plan.longest_context:
         if files.groups and not plan.longest_context:
-            needed = size_text(plan.budget - smallest.free(useful, SMALLEST_CHUNK))
+            least = plan.budget - smallest.free(useful, SMALLEST_CHUNK)
+            needed, budget = shortfall_texts(least, plan.budget)
             raise QNextError(
                 f"With its experts read from disk the model needs {needed}, and the memory budget "
-                f"is {size_text(plan.budget)}. Convert it with fewer bits, or raise `memory`."
+                f"is {budget}. Convert it with fewer bits, or raise `memory`."
             )
         plan.require_loadable(checkpoint.weights.parameters)
         return None
