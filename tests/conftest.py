@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -14,6 +15,11 @@ from tests import tiny
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A job in the background inherits an ignored Ctrl-C, and would pass that on to its own."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

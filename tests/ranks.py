@@ -85,15 +85,17 @@ def turns(engine):
     with closing(engine.stream([*opening, user("Four")], **options | {"max_tokens": 50})) as some:
         next(some)
     ask(*opening, user("Four"))
-    try:
+    with suppress(qn.QNextError):
         engine.forward([tiny.VOCAB], "a")
-    except qn.QNextError:
-        threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
-    try:
-        while True:
-            engine.forward(tiny.TOKENS)
-    except KeyboardInterrupt:
-        ask(*opening, user("Two"))
+        raise AssertionError("A token beyond the vocabulary was run.")
+    with suppress(KeyboardInterrupt):
+        for _ in range(5):  # Python drops an interrupt that lands in a finalizer.
+            threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGINT)).start()
+            deadline = time.monotonic() + 5
+            while time.monotonic() < deadline:
+                engine.forward(tiny.TOKENS)
+        raise AssertionError("Ctrl-C stopped nothing.")
+    ask(*opening, user("Two"))
     streams = [engine.stream([user(text)], **options) for text in ("Five", "Six")]
     firsts = [next(stream) for stream in streams]
     replies += [qn.Reply.join([a, *rest]) for a, rest in zip(firsts, streams, strict=True)]
@@ -150,7 +152,6 @@ def _outcome(case, rank):
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     file, rank = Path(sys.argv[1]), int(os.environ["MLX_RANK"])
     cases = json.loads(file.read_text())
     results = {name: _outcome(case, rank) for name, case in cases.items()}

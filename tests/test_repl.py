@@ -254,8 +254,6 @@ def terminal(monkeypatch):
             timeout=60,
             encoding="utf-8",
             dimensions=(24, 100),
-            # A job in the background inherits an ignored Ctrl-C.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         children.append(child)
         child.expect_exact(READING)
