@@ -9,7 +9,7 @@ import pytest
 
 import mlx_qnext as qn
 from tests import tiny, vision
-from tests.support import spied
+from tests.support import spied, user
 
 ASKED = [vision.asking(vision.image(vision.picture(40, 24)), "What?")]
 OPTIONS = {"seed": 1, "max_tokens": 8, "logprobs": True}
@@ -40,6 +40,19 @@ def test_another_process_goes_on_bit_for_bit_with_no_prefill(tmp_path):
     for tokens in ([5], [6, 7]):
         ours, theirs = moved.forward(tokens, 7), stayed.forward(tokens, "a")
         assert mx.array_equal(ours.logits, theirs.logits) and ours.offset == theirs.offset
+
+
+def test_a_state_saved_without_the_mtp_head_goes_on_with_it(tmp_path):
+    asked, options = [user("Hi")], {"temperature": 0, "max_tokens": 8}
+    plain = qn.load("demo", dtype="float32", speculate=False)
+    expected = plain.chat(asked, **options)
+    plain.save_session(tmp_path / "chat", asked)
+    for _ in range(2):  # The second opens a head that was saved empty.
+        engine = qn.load("demo", dtype="float32", speculate=2)
+        engine.save_session(tmp_path / "chat", engine.load_session(tmp_path / "chat").messages)
+        reply = engine.chat(asked, **options)
+        assert reply.tokens == expected.tokens and reply.usage.draft_tokens
+        assert reply.usage.cached_tokens == reply.usage.prompt_tokens
 
 
 def test_another_architectures_sequence_moves_too(llama_folder, tmp_path):

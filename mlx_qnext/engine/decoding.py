@@ -106,9 +106,12 @@ class Decoder:
     def _choice(self) -> Choice | None:
         if self._drafting is None or self._forced:
             return None
+        state = self.state()
+        if state.head and not state.head.hidden:  # It was saved without this head.
+            return None
         room = self.left - 2  # A block also yields the next and one more.
         is_ready = self._steps_in_a_row == 0
-        return self._drafting.choose(self._peek, is_ready, self.state().lengths[0], room)
+        return self._drafting.choose(self._peek, is_ready, state.lengths[0], room)
 
     def _step(self, started: float) -> Produced:
         token, earlier, in_a_row = self.upcoming(), self.pending, self._steps_in_a_row
