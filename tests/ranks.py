@@ -37,16 +37,19 @@ def two_free_ports():
             return port
 
 
+def environments(scratch, count):
+    hosts = scratch / "hosts.json"
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(count)]))
+    return [os.environ | {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(n)} for n in range(count)]
+
+
 @contextmanager
 def job(scratch, count, *arguments):
     """As mlx.launch starts them, but with nobody to end the others when one fails."""
-    hosts = scratch / "hosts.json"
-    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(count)]))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with ExitStack() as stack:
         ranks = []
-        for rank in range(count):
-            env = os.environ | {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank)}
+        for env in environments(scratch, count):
             command = [sys.executable, *map(str, arguments)]
             process = subprocess.Popen(command, env=env, cwd=ROOT, text=True, **pipes)
             ranks.append(stack.enter_context(process))

@@ -7,11 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
 import httpx2
 import mlx.core as mx
+import pexpect
 import pytest
 
 import mlx_qnext as qn
@@ -155,7 +157,21 @@ def test_generate_under_mlx_launch(demo):
         [*launch, *COMMAND, *flags], input="", capture_output=True, text=True, timeout=120
     )
     expected = demo.chat([ranks.user("Hi")], thinking=False, temperature=0, max_tokens=2)
-    assert json.loads(result.stdout)["tokens"] == expected.tokens and not result.stderr
+    assert json.loads(result.stdout)["tokens"] == expected.tokens
+    assert result.stderr == "No piped input came within 1 s, so the prompt is the argument.\n"
+
+
+@pytest.mark.parametrize("ends", [True, pytest.param(False, marks=pytest.mark.lengthy)])
+def test_piped_input_is_used_or_refused(demo, tmp_path, ends):
+    flags = ["generate", "demo", "Hi", "--split", "pipeline", "--json", "--max-tokens", "1"]
+    with ranks.job(tmp_path, 2, *COMMAND, *flags, *GREEDY) as (leader, _):
+        if ends:
+            usage = json.loads(leader.communicate("and the rest", timeout=60)[0])["usage"]
+            asked = [ranks.user("Hi\n\nand the rest")]
+            assert usage["prompt_tokens"] == demo.count_tokens(asked, thinking=False)
+        else:
+            print("and the rest", file=leader.stdin, flush=True)
+            assert leader.wait(30) and "did not end" in leader.stderr.read()
 
 
 @pytest.mark.lengthy
@@ -217,6 +233,26 @@ def test_a_death_in_a_reply_ends_every_rank(tmp_path, split, count, victim):
         every.pop(victim).kill()
         for process in every:
             assert_failed(process)
+
+
+@pytest.mark.lengthy
+def test_a_chat_that_loses_a_rank_leaves_the_terminal_usable(tmp_path):
+    chat = [*COMMAND, "chat", "demo", "--split", "pipeline"]
+    first, second = ranks.environments(tmp_path, 2)
+    first |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with (
+        pexpect.spawn(sys.executable, chat, env=first, timeout=60) as leader,
+        subprocess.Popen([sys.executable, *chat], env=second) as follower,
+    ):
+        try:
+            leader.expect_exact("\x1b[?2004h")
+            assert leader.waitnoecho()
+        finally:
+            follower.kill()
+        leader.expect_exact("\x1b[?2004l")
+        leader.expect_exact("cannot go on with the others")
+        usual = termios.ECHO | termios.ICANON
+        assert termios.tcgetattr(leader.child_fd)[3] & usual == usual
 
 
 @pytest.mark.lengthy

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import stat
 import sys
 from dataclasses import asdict
@@ -22,6 +23,8 @@ from mlx_qnext.engine.results import Reply
 from mlx_qnext.errors import QNextError
 from mlx_qnext.media.sources import find
 from mlx_qnext.text.messages import Json
+
+_PATIENCE = 1  # Seconds of silence after which a split stops waiting for piped input.
 
 
 @with_flags
@@ -48,7 +51,7 @@ def generate(
     loading.follow(model)
     opening = [{"role": "system", "content": system}] if system else []
     pictures = [*_parts("image", image), *_parts("video", video)]
-    if not (text := _message(prompt, may_read=not loading.split)) and not pictures:
+    if not (text := _message(prompt, is_split=bool(loading.split))) and not pictures:
         raise QNextError("The prompt is empty. Give it as an argument, or pipe it in.")
     content = [*pictures, {"type": "text", "text": text}] if pictures else text
     messages: list[Json] = [*opening, {"role": "user", "content": content}]
@@ -71,12 +74,35 @@ def _parts(kind: str, paths: list[str] | None) -> list[Json]:
     return [{"type": kind, kind: path} for path in paths or ()]
 
 
-def _message(prompt: str | None, may_read: bool) -> str:
-    piped = ""
-    if prompt == "-" or (may_read and _input_is_redirected()):
-        piped = decode_text(sys.stdin.buffer.read(), "The piped input").strip("\n")
+def _message(prompt: str | None, is_split: bool) -> str:
+    data = b""
+    if prompt == "-" or _input_is_redirected():
+        data = _input_if_it_ends() if is_split else sys.stdin.buffer.read()
+    elif is_split and sys.stdin and sys.stdin.isatty() and _has_input(within=0):
+        note("The waiting input is not part of the prompt.")  # mlx.launch's ssh makes a terminal.
+    piped = decode_text(data, "The piped input").strip("\n")
     parts = [part for part in (prompt if prompt != "-" else "", piped) if part and part.strip()]
     return "\n\n".join(parts)
+
+
+def _input_if_it_ends() -> bytes:
+    """mlx.launch gives each rank a pipe that it never closes."""
+    pieces: list[bytes] = []
+    while _has_input(within=_PATIENCE):
+        if not (piece := os.read(sys.stdin.fileno(), 2**20)):
+            return b"".join(pieces)
+        pieces.append(piece)
+    if pieces:
+        raise QNextError(
+            "The piped input did not end, as it never does under mlx.launch. "
+            "Put it in the prompt's argument, or start the ranks yourself and redirect a file."
+        )
+    note(f"No piped input came within {_PATIENCE} s, so the prompt is the argument.", dim=True)
+    return b""
+
+
+def _has_input(within: float) -> bool:
+    return bool(select.select([sys.stdin], [], [], within)[0])
 
 
 def _input_is_redirected() -> bool:

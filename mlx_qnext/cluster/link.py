@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
+from mlx_qnext.cluster.terminal import terminal_restorer
 from mlx_qnext.errors import QNextError, first_line
 
 _FRAME = 256  # Bytes. A decode step's orders fit, so they take one collective.
@@ -52,7 +53,7 @@ class Link:
                 "A split needs two or more ranks, and this process is alone. "
                 "Start it with mlx.launch, or leave out the split."
             )
-        self._heard = time.monotonic()
+        self._heard, self._restore_terminal = time.monotonic(), terminal_restorer()
 
     def total(self, x: mx.array) -> mx.array:
         return self._done(mx.distributed.all_sum(x, group=self._group))
@@ -125,6 +126,7 @@ class Link:
         return result
 
     def _abort(self, message: str) -> NoReturn:
+        self._restore_terminal()
         with suppress(OSError, ValueError):
             print(f"Error: {message}", file=sys.stderr, flush=True)
         os._exit(1)
