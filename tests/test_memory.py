@@ -41,6 +41,15 @@ def test_a_size_that_is_unclear_is_refused(size):
         qn.load("demo", memory=size)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_references_temporaries_are_within_the_estimate(dtype):
+    engine = qn.load("demo", dtype=dtype, kernels="reference", speculate=False)
+    needs, before = engine.memory.footprint, mx.get_active_memory()
+    mx.reset_peak_memory()
+    engine.forward(range(128))
+    assert mx.get_peak_memory() - before < needs.peak(128, 128) - needs.weights
+
+
 def test_a_size_is_read_to_the_byte():
     assert all(parse_size("memory", f"{n / 10}GB") == n * 10**8 for n in range(2000))
 

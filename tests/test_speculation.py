@@ -155,6 +155,19 @@ def test_chat_offers_the_published_head_once(
     assert said.count(f"Fetch {name}") == 1 and ("without an MTP head" in said) == (reply == "n")
     assert [bool(engine.model.mtp) for engine in engines] == [reply == "y"] * 2
     assert published_head("x/qwen3.6-35b-a3b-8bit") == "mlx-community/Qwen3.6-35B-A3B-MTP-4bit"
+    assert (f"Drafting with {name}" in said) == (reply == "y")
+
+
+def test_a_head_found_in_the_cache_gives_way_to_the_context(
+    tiny_folder, tmp_path, headless, hub_cache, capsys
+):
+    name = "mlx-community/Qwen3.5-9B-MTP-4bit"
+    hub_cache(name, sidecar(tiny_folder("dense"), tmp_path / "head", ""))
+    plan = qn.load(headless).memory
+    budget = f"{int(plan.budget - plan.free(512, 64))}B"
+    engine, said = LoadFlags(memory=budget).load(str(headless)), capsys.readouterr().err
+    assert (engine.model.mtp, engine.context_limit) == (None, 512)
+    assert "no room for it" in said and "Drafting" not in said
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe"])

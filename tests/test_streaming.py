@@ -232,7 +232,7 @@ def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
 def test_the_often_used_and_the_just_used_keep_their_slots():
     table = SlotTable(1, 40, 4)
     for expert in [0, 1] * 200 + list(range(2, 40)):
-        needed = table.note(0, np.array([[expert]]))
+        table.note(0, np.array([needed := [expert]]))
         if table.slots[0, expert] < 0:
             table.assign(0, needed, table.vacate(1, 0, needed))
     assert list((table.slots[0] >= 0).nonzero()[0]) == [0, 1, 38, 39]

@@ -200,6 +200,18 @@ def test_a_missing_changed_or_oversized_tower_is_an_error(folders, tmp_path):
     assert tight.chat([user("Hi")], max_tokens=1).finish_reason
 
 
+def test_pictures_that_do_not_fit_are_told_a_size_that_does(folders):
+    asked = [asking(image(picture(64, 64)), image(picture(56, 64)))]
+    roomy = qn.load(folders["dense"], speculate=False)
+    plan = roomy.chat_request(asked).run.memory
+    budget = plan.budget - plan.free(roomy.count_tokens(asked), 64) - 1
+    engine = qn.load(folders["dense"], speculate=False, memory=budget)
+    with pytest.raises(qn.ContextError, match=r"max_pixels \d+ fits") as refusal:
+        engine.chat(asked)
+    pixels = int(str(refusal.value).split()[-2])
+    assert engine.chat_request(asked, max_pixels=pixels).run.left >= 256
+
+
 @pytest.mark.parametrize("name", [n for n in published.folders("tensors.tsv") if "Next" not in n])
 def test_published_towers_have_the_tensors_that_we_expect(name):
     settings = published.settings_of(name)

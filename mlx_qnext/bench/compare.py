@@ -32,7 +32,7 @@ from mlx_qnext.checkpoint.loader import build_head
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine.direct import DirectEngine
-from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.footprint import estimate_here
 from mlx_qnext.engine.loading import ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget, wire_what_is_loaded
 from mlx_qnext.errors import QNextError
@@ -128,7 +128,7 @@ def measure_ours(
     checkpoint: HybridCheckpoint, head: Weights | None, text_folder: Path, workload: Workload
 ) -> Figures:
     """`text_folder` has the tokenizer and the template."""
-    memory = MemoryPlan(estimate(checkpoint), memory_budget())
+    memory = MemoryPlan(estimate_here(checkpoint), memory_budget())
     model = ready_model(checkpoint)
     wire_what_is_loaded()
     runtime = Ours(model, memory)
@@ -180,7 +180,7 @@ def _context(workload: Workload) -> int:
 
 
 def _fits(checkpoint: HybridCheckpoint, workload: Workload) -> bool:
-    longest = MemoryPlan(estimate(checkpoint), memory_budget()).longest_context
+    longest = MemoryPlan(estimate_here(checkpoint), memory_budget()).longest_context
     return longest >= max(_context(workload), workload.longest_prompt)
 
 

@@ -20,7 +20,7 @@ from mlx_qnext.checkpoint.folder import open_hybrid, read_config
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.checkpoint.vision import build_tower
 from mlx_qnext.engine.direct import DirectEngine, Messages
-from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.footprint import estimate_here
 from mlx_qnext.engine.loading import ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget
 from mlx_qnext.engine.sight import Eyes
@@ -59,7 +59,10 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
     def measure_ours() -> tuple[float, Sequence[int]]:
         tensors = random_tensors(settings) if is_shape else open_stored(folder)
         checkpoint, tokenizer = open_hybrid(settings, tensors), Tokenizer.from_folder(folder)
-        memory, model = MemoryPlan(estimate(checkpoint), memory_budget()), ready_model(checkpoint)
+        memory, model = (
+            MemoryPlan(estimate_here(checkpoint), memory_budget()),
+            ready_model(checkpoint),
+        )
         eyes = Eyes(folder, settings, model.dtype, partial(build_tower, checkpoint, settings))
         text = tokenizer, ChatTemplate.from_folder(folder, tokenizer), Defaults(frozenset(), {})
         engine = DirectEngine(model, *text, memory, eyes=eyes)

@@ -16,6 +16,10 @@ from mlx_qnext.model.config import ModelConfig
 _RELEASE = re.compile(r"Qwen3\.\d+-\d+(?:\.\d+)?B(?:-A\d+B)?", re.IGNORECASE)
 
 
+class FoundHead(str):
+    """The name of a head that nobody asked for. Like a checkpoint's own, it needs spare memory."""
+
+
 class NoHead(QNextError):
     """The message completes "It runs without an MTP head, because ..."."""
 

@@ -11,10 +11,10 @@ from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.config import family_of
 from mlx_qnext.checkpoint.files import user_path
 from mlx_qnext.checkpoint.folder import open_hybrid, read_config
-from mlx_qnext.checkpoint.heads import NoHead, own_head, published_head, separate_head
+from mlx_qnext.checkpoint.heads import FoundHead, NoHead, own_head, published_head, separate_head
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.terminal import note
-from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.footprint import estimate_here
 from mlx_qnext.engine.memory import USEFUL_CONTEXT, MemoryPlan, memory_budget, size_text
 from mlx_qnext.errors import QNextError, first_line
 from mlx_qnext.kernels.runners import gpu_backend
@@ -49,7 +49,7 @@ def choose_model() -> str:
     return hub.DEMO
 
 
-def missing_head(model: str, may_ask: bool) -> str | None:
+def missing_head(model: str, may_ask: bool) -> FoundHead | None:
     """The published head for a model that lacks its own: if it is cached, or agreed to now."""
     folder, name = hub.locate(model), published_head(model)
     if name is None or not _is_qwen(folder):
@@ -71,8 +71,7 @@ def missing_head(model: str, may_ask: bool) -> str | None:
                 declined.touch()
                 return None
         separate_head(hub.locate(name), checkpoint.config)
-        note(f"Drafting with {name}.", dim=True)
-        return name
+        return FoundHead(name)
     return None
 
 
@@ -120,7 +119,7 @@ def _fits(folder: Path) -> bool:
         checkpoint = open_hybrid(read_config(folder), open_stored(folder))
     except QNextError:
         return False
-    return MemoryPlan(estimate(checkpoint), memory_budget()).longest_context >= USEFUL_CONTEXT
+    return MemoryPlan(estimate_here(checkpoint), memory_budget()).longest_context >= USEFUL_CONTEXT
 
 
 def _agrees(question: str) -> bool:

@@ -18,7 +18,7 @@ from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.options import MODEL_HELP
 from mlx_qnext.cli.terminal import write
 from mlx_qnext.conversion.recipes import requested_packing
-from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.footprint import estimate_here
 from mlx_qnext.engine.loading import DTYPES, ready_model
 from mlx_qnext.engine.memory import MemoryPlan, memory_budget, size_text
 from mlx_qnext.engine.streaming import plan_streaming
@@ -80,7 +80,7 @@ def _check_model(folder: Path) -> bool:
         _line("fits", "the weights do" if size < budget else "no")
         return size < budget
     checkpoint = open_hybrid(settings, tensors)
-    needs = estimate(checkpoint)
+    needs = estimate_here(checkpoint)
     plan, most = MemoryPlan(needs, budget), checkpoint.config.context_length
     context = plan.context_limit(most)
     _line("weights", size_text(needs.weights))

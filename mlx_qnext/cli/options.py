@@ -17,6 +17,7 @@ from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.loading import load
 from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.errors import QNextError
+from mlx_qnext.text.template import REASONING_EFFORTS
 
 MODEL_HELP = "A folder, a Hugging Face name, or 'demo' (a toy for trying the install)."
 
@@ -38,7 +39,7 @@ class ReplyFlags:
     stop: Annotated[list[str] | None, _reply("End the answer at this text; repeatable.")] = None
     thinking: Annotated[bool | None, _reply("Think first.", "--think/--no-think")] = None
     thinking_budget: Annotated[int | None, _reply("End the thinking after N tokens.")] = None
-    reasoning_effort: Annotated[str | None, _reply("none, low, medium, high or xhigh.")] = None
+    reasoning_effort: Annotated[str | None, _reply(f"{', '.join(REASONING_EFFORTS)}.")] = None
     preserve_thinking: Annotated[bool | None, _reply("Keep earlier turns' thinking.")] = None
     max_pixels: Annotated[int | None, _reply("Scale images and frames down to this area.")] = None
     temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.")] = None
@@ -58,7 +59,9 @@ class LoadFlags:
     adapter: Annotated[str | None, _loading("A LoRA adapter from mlx-lm or PEFT.")] = None
     dtype: Annotated[str | None, _loading("bfloat16, float16 or float32.")] = None
     prefill_chunk: Annotated[int, _loading("The most prompt tokens per pass.")] = DEFAULT_CHUNK
-    memory: Annotated[str | None, _loading("The memory budget, such as 16GB.")] = None
+    memory: Annotated[
+        str | None, _loading("The budget, such as 16GB. Experts that do not fit stay on disk.")
+    ] = None
     snapshot_memory: Annotated[str | None, _loading("Its part for reusing prompts.")] = None
     kv_bits: Annotated[int | None, _loading("Keep keys and values in 8 or 4 bits.")] = None
     kernels: Annotated[str, _loading("auto, or reference for plain MLX.")] = "auto"
@@ -86,6 +89,8 @@ class LoadFlags:
             note(f"{kept} and reads the others from disk, which is slower.", dim=True)
         if engine.speculator and (reason := engine.speculator.no_head):
             note(f"It runs without an MTP head, because {reason}.", dim=True)
+        elif options["mtp"] != self.mtp:
+            note(f"Drafting with {options['mtp']}.", dim=True)
         return engine
 
     def follow(self, model: str | None) -> None:

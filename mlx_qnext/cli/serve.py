@@ -11,6 +11,7 @@ import typer
 from mlx_qnext.checkpoint.tensors import allow_open_files
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, with_flags
 from mlx_qnext.cli.terminal import note
+from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.service import Service
 from mlx_qnext.errors import QNextError
 
@@ -24,7 +25,9 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar="MLX_QNEXT_API_KEY", help="Require this key of clients.")
     ] = None,
-    max_batch: Annotated[int, typer.Option(min=1, help="The most replies made at once.")] = 16,
+    max_batch: Annotated[
+        int, typer.Option(min=1, max=LARGEST_BATCH, help="The most replies made at once.")
+    ] = DEFAULT_BATCH,
     max_queue: Annotated[int, typer.Option(min=1, help="The most requests that wait.")] = 256,
     flags: ReplyFlags,
     loading: LoadFlags,

@@ -23,7 +23,7 @@ from mlx_qnext.cluster.link import Link
 from mlx_qnext.cluster.ranks import Rank
 from mlx_qnext.cluster.shares import pipeline_share, tensor_share
 from mlx_qnext.cluster.stages import PipelineBuilder, TensorBuilder
-from mlx_qnext.engine.footprint import Footprint, estimate
+from mlx_qnext.engine.footprint import Footprint, estimate_here
 from mlx_qnext.engine.loading import blank_session, check_choices, checked_dtype, checked_plan
 from mlx_qnext.engine.memory import MemoryPlan, wire_what_is_loaded
 from mlx_qnext.engine.options import checked_number
@@ -92,8 +92,10 @@ def load_split(
             else tensor_share(whole, link.rank, link.size)
         )
         config, weights = share.checkpoint.config, share.checkpoint.weights
-        plan = replace(plan, footprint=estimate(share.checkpoint, activations, kv_bits))
-        plan.require_loadable(0, f" That is the share of rank {link.rank}, so more ranks may do.")
+        needs = estimate_here(share.checkpoint, activations, kv_bits, kernels=kernels)
+        plan = replace(plan, footprint=needs)
+        hint = f" Those sizes are for the share of rank {link.rank}, so more ranks may do."
+        plan.require_loadable(0, hint)
     with link.together():
         runner = gpu_runner() if kernels == "auto" else None
         builder = _BUILDERS[split](config, weights, whole.identity, Kernels(runner), activations)

@@ -287,7 +287,7 @@ class DirectEngine:
         turns = turn_points(tokens, self.tokenizer, self._stop_tokens) if chat else []
         if sight:
             turns = sorted({*turns, sight.end})
-            memory = memory.with_tower(sight.memory(memory.chunk))
+            memory = sight.planned(memory)
         shared = self.model, memory, self._snapshots
         run = Run(*shared, tokens, options, turns, self.speculator, guide, scores, sight)
         if sight:

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.folder import HybridCheckpoint
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
+from mlx_qnext.kernels.runners import gpu_backend
 from mlx_qnext.model.attention import MAX_SCORES
 from mlx_qnext.model.config import ExpertsConfig, ModelConfig
 from mlx_qnext.model.kv_cache import kv_packing, round_up
@@ -48,8 +49,9 @@ def estimate(
     dtype: mx.Dtype | None = None,
     kv_bits: int | None = None,
     head: Weights | None = None,
+    fused: bool = True,
 ) -> Footprint:
-    """For a checkpoint that is not yet loaded; by default in its own type."""
+    """For a checkpoint that is not yet loaded; by default in its own type, and with our kernels."""
     config, dtype = checkpoint.config, dtype or checkpoint.weights.dtype
     delta, attention = config.delta, config.attention
     attending = sum(layer.attends for layer in config.layers)
@@ -64,7 +66,7 @@ def estimate(
     )
     # An adapter's product is made in float32, beside the matrix's own.
     adapted = any(checkpoint.weights[name].low_rank for name in checkpoint.weights)
-    feature = dtype.size + 4 * adapted
+    feature = (dtype.size if fused else 4) + 4 * adapted  # The references work in float32.
     return Footprint(
         checkpoint.weights.loaded_size(dtype) + (head.loaded_size(dtype) if head else 0),
         (len(config.layers) - attending) * one_state,
@@ -74,6 +76,17 @@ def estimate(
         dtype.size,
         packable=kv_bits != 4,
     )
+
+
+def estimate_here(
+    checkpoint: HybridCheckpoint,
+    dtype: mx.Dtype | None = None,
+    kv_bits: int | None = None,
+    head: Weights | None = None,
+    kernels: str = "auto",
+) -> Footprint:
+    """For this machine, which may have no GPU to run the kernels."""
+    return estimate(checkpoint, dtype, kv_bits, head, kernels == "auto" and bool(gpu_backend()))
 
 
 def _layer_features(config: ModelConfig, mlp: int | ExpertsConfig) -> int:

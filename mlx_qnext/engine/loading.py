@@ -15,7 +15,7 @@ from mlx_qnext.checkpoint.defaults import read_defaults
 from mlx_qnext.checkpoint.files import user_path
 from mlx_qnext.checkpoint.folder import HybridCheckpoint, open_hybrid, read_config
 from mlx_qnext.checkpoint.foreign import lazy_foreign
-from mlx_qnext.checkpoint.heads import NoHead, own_head, separate_head
+from mlx_qnext.checkpoint.heads import FoundHead, NoHead, own_head, separate_head
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.loader import Builder, build_head, build_model
@@ -26,14 +26,8 @@ from mlx_qnext.checkpoint.vision import TowerLoader
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine.depth import DepthPolicy, FixedDepth
 from mlx_qnext.engine.direct import DirectEngine
-from mlx_qnext.engine.footprint import Footprint, estimate
-from mlx_qnext.engine.memory import (
-    USEFUL_CONTEXT,
-    MemoryPlan,
-    memory_budget,
-    parse_size,
-    wire_what_is_loaded,
-)
+from mlx_qnext.engine.footprint import Footprint, estimate_here
+from mlx_qnext.engine.memory import MemoryPlan, memory_budget, parse_size, wire_what_is_loaded
 from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.engine.sessions import Session
@@ -93,9 +87,12 @@ def load(
         checkpoint = adapted(open_hybrid(settings, open_stored(folder)), lora)
         activations, kv_bits = activations or checkpoint.weights.dtype, kv_bits and int(kv_bits)
         head, no_head = _head(checkpoint, settings, mtp) if depth != 0 else (None, None)
-        if head and mtp is None and _crowds_out(plan, checkpoint, head, activations, kv_bits):
+        needs = partial(estimate_here, checkpoint, activations, kv_bits, kernels=kernels)
+        plan = replace(plan, footprint=needs(head))
+        is_optional = mtp is None or isinstance(mtp, FoundHead)
+        if head and is_optional and not plan.is_useful(checkpoint.config.context_length):
             head, no_head = None, "the memory budget has no room for it"
-        plan = replace(plan, footprint=estimate(checkpoint, activations, kv_bits, head))
+            plan = replace(plan, footprint=needs())
         experts, plan = stream_if_needed(checkpoint, plan, activations, warn=memory is None)
         checkpoint.parts.mtp.clear()  # Or they would stay in memory beside their merged copies.
         builder = partial(StreamingBuilder, experts) if experts else Builder
@@ -192,18 +189,6 @@ def _head(
         return own_head(checkpoint, settings, checkpoint.config), None
     except NoHead as reason:
         return None, str(reason)
-
-
-def _crowds_out(
-    plan: MemoryPlan,
-    checkpoint: HybridCheckpoint,
-    head: Weights,
-    dtype: mx.Dtype | None,
-    kv_bits: int | None,
-) -> bool:
-    """Whether the head would leave too short a context."""
-    with_head = replace(plan, footprint=estimate(checkpoint, dtype, kv_bits, head))
-    return with_head.longest_context < min(USEFUL_CONTEXT, checkpoint.config.context_length)
 
 
 def _foreign(

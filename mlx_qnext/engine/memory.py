@@ -26,6 +26,7 @@ USEFUL_CONTEXT = 4096
 _FROM_DISK = (
     " With `memory` below the size of the weights, experts stay on disk and leave more room."
 )
+_TO_THE_CACHE = " Most of a larger budget would go to the experts' cache."
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class MemoryPlan:
     chunk: int = DEFAULT_CHUNK
     snapshots: int | None = None
     could_stream: bool = False  # Its experts are resident.
+    streams: bool = False
 
     @cached_property
     def longest_context(self) -> float:
@@ -57,6 +59,10 @@ class MemoryPlan:
         """The lesser of what the budget holds and the model's own limit, if it has one."""
         return min(context_length or math.inf, self.longest_context)
 
+    def is_useful(self, context_length: int) -> bool:
+        """Whether it holds an ordinary conversation, or all of the model's `context_length`."""
+        return self.longest_context >= min(USEFUL_CONTEXT, context_length)
+
     def chunk_for(self, context: int) -> int:
         """The largest chunk with which `context` tokens fit."""
         chunk = self.chunk
@@ -67,7 +73,7 @@ class MemoryPlan:
             tower = self.footprint.tower
             pictures = f", with {size_text(tower)} for pictures," if tower else ""
             smaller = ", lower max_pixels" if tower else ""
-            disk = _FROM_DISK if self.could_stream else ""
+            disk = _FROM_DISK if self.could_stream else _TO_THE_CACHE if self.streams else ""
             raise ContextError(
                 f"{context:,} tokens of context{pictures} need "
                 f"{self._against_budget(context, chunk)}, which holds {self.longest_context:,}. "

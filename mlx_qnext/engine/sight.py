@@ -6,9 +6,10 @@ sessions, which compare tokens, tell one picture from another and reuse the same
 
 import hashlib
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +28,10 @@ from mlx_qnext.text.parts import Medium
 from mlx_qnext.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from mlx_qnext.engine.memory import MemoryPlan
     from mlx_qnext.model.vision import VisionTower
+
+_REPLY_ROOM = 256  # Tokens.
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +121,17 @@ class Sight:
         self.eyes, self._slices = eyes, slices
         self._encoded: dict[_Slice, mx.array] = {}  # One that goes on into the next piece.
 
-    def memory(self, chunk: int) -> int:
-        """The tower's, at most. It takes one image at a time, or a chunk's worth of a video."""
-        sizes = ((len(each.tokens), len(each.clip.frames)) for each in self._slices)
-        return self.eyes.memory(max(min(size * count, size + chunk) for size, count in sizes))
+    def planned(self, memory: "MemoryPlan") -> "MemoryPlan":
+        """With the tower's needs. If the prompt does not fit, the error says what would."""
+        largest = max(len(each.tokens) for each in self._slices)
+        plan = self._with_tower(memory, largest)
+        try:
+            plan.chunk_for(len(self.tokens) + 1)
+        except ContextError as error:
+            most = bisect_left(range(1, largest), True, key=partial(self._is_too_large, memory))
+            pixels = most * (self.eyes.config.patch * self.eyes.config.merge) ** 2
+            raise ContextError(f"{error} max_pixels {pixels} fits.") if most else error from None
+        return plan
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -162,6 +173,16 @@ class Sight:
 
     def release(self) -> None:
         self._encoded = {}
+
+    def _with_tower(self, memory: "MemoryPlan", most: int) -> "MemoryPlan":
+        """For `most` tokens a slice. It takes one image at a time, or a chunk of a video."""
+        sizes = ((min(len(each.tokens), most), len(each.clip.frames)) for each in self._slices)
+        at_once = max(min(size * count, size + memory.chunk) for size, count in sizes)
+        return memory.with_tower(self.eyes.memory(at_once))
+
+    def _is_too_large(self, memory: "MemoryPlan", most: int) -> bool:
+        tokens = len(self.tokens) - sum(max(len(each.tokens) - most, 0) for each in self._slices)
+        return self._with_tower(memory, most).longest_context < tokens + _REPLY_ROOM
 
     def _encode(self, slices: list[_Slice]) -> None:
         for _, run in groupby(slices, lambda each: id(each.clip)):

@@ -33,9 +33,9 @@ def plan_streaming(
 
     Raises if the model fits neither way.
     """
-    useful = min(USEFUL_CONTEXT, checkpoint.config.context_length)
-    if plan.longest_context >= useful:
+    if plan.is_useful(checkpoint.config.context_length):
         return None
+    useful = min(USEFUL_CONTEXT, checkpoint.config.context_length)
     try:
         files = ExpertFiles(checkpoint.weights, dtype)
     except QNextError as obstacle:
@@ -48,8 +48,8 @@ def plan_streaming(
             least = plan.budget - smallest.free(useful, SMALLEST_CHUNK)
             needed, budget = shortfall_texts(least, plan.budget)
             raise QNextError(
-                f"With its experts read from disk the model needs {needed}, and the memory budget "
-                f"is {budget}. Convert it with fewer bits, or raise `memory`."
+                f"With its experts read from disk the model needs {needed} for {useful:,} tokens, "
+                f"and the memory budget is {budget}. Convert it with fewer bits, or raise `memory`."
             )
         plan.require_loadable(checkpoint.weights.parameters)
         return None
@@ -72,10 +72,10 @@ def stream_if_needed(
         checkpoint.weights.pop(matrix.name)
     if warn:
         warnings.warn(
-            f"The model's {size_text(plan.footprint.weights)} do not fit in "
+            f"The model's {size_text(plan.footprint.weights)} and a conversation do not fit in "
             f"{size_text(plan.budget)}, so it keeps {cache.share:.0%} of its experts in memory and "
             "reads the others from disk, which is slower.",
             StreamingWarning,
             stacklevel=3,
         )
-    return cache, plan.with_weights(cache.nbytes - files.nbytes)
+    return cache, replace(plan.with_weights(cache.nbytes - files.nbytes), streams=True)

@@ -18,8 +18,8 @@ class SlotTable:
         self._uses = np.zeros((layers, 2, experts))
         self._ranked: list[int] = []  # The slots that are worth least, while that is known.
 
-    def note(self, layer: int, chosen: np.ndarray) -> np.ndarray:
-        """chosen [tokens, top] -> the experts that the pass needs."""
+    def note(self, layer: int, chosen: np.ndarray) -> None:
+        """A pass has used the experts `chosen` [tokens, top]."""
         uses, tokens, experts = self._uses[layer], len(chosen), self.slots.shape[1]
         counts = np.bincount(chosen.ravel(), minlength=experts)
         for row, span in zip(uses, (_MEMORY, _RECENT), strict=True):
@@ -28,7 +28,6 @@ class SlotTable:
             row += counts * ((1 - kept) * span / tokens)
         self._worth[layer * experts : (layer + 1) * experts] = uses[0] + _BONUS * uses[1]
         self._ranked = []
-        return counts.nonzero()[0]
 
     def rank(self, most: int) -> None:
         """Get ready to `vacate` for a pass that needs at most this many experts."""
