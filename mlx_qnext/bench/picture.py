@@ -59,10 +59,8 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
     def measure_ours() -> tuple[float, Sequence[int]]:
         tensors = random_tensors(settings) if is_shape else open_stored(folder)
         checkpoint, tokenizer = open_hybrid(settings, tensors), Tokenizer.from_folder(folder)
-        memory, model = (
-            MemoryPlan(estimate_here(checkpoint), memory_budget()),
-            ready_model(checkpoint),
-        )
+        memory = MemoryPlan(estimate_here(checkpoint), memory_budget())
+        model = ready_model(checkpoint)
         eyes = Eyes(folder, settings, model.dtype, partial(build_tower, checkpoint, settings))
         text = tokenizer, ChatTemplate.from_folder(folder, tokenizer), Defaults(frozenset(), {})
         engine = DirectEngine(model, *text, memory, eyes=eyes)
