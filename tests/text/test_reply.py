@@ -1,5 +1,5 @@
 import json
-import time
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -44,6 +44,33 @@ def parse(text, **options):
 
 def feed(parser, text):
     return "".join(parser.feed(token).text for token in qwen_tokenizer().encode(text))
+
+
+def work_to_parse(text):
+    """The parser's lines run, plus the characters of each new string that they name."""
+    tokenizer, work, named = qwen_tokenizer(), 0, {}
+    tokens, parser = tokenizer.encode(text), ReplyParser(tokenizer, chat=True, tools=TOOLS)
+
+    def trace(frame, event, argument):
+        nonlocal work
+        if not frame.f_globals.get("__name__", "").startswith("mlx_qnext."):
+            return None
+        work += 1
+        for name, value in frame.f_locals.items():
+            if isinstance(value, str) and named.get((frame.f_code, name)) is not value:
+                named[frame.f_code, name] = value
+                work += len(value)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for token in tokens:
+            parser.feed(token)
+        parser.finish()
+    finally:
+        sys.settrace(before)
+    return work
 
 
 def xml_call(value):
@@ -239,13 +266,9 @@ def test_any_output_parses_the_same_however_it_is_split(fragments, thinking, sto
     ("opening", "unit"),
     [("<think>a", "\n"), ("<tool_call>{", "["), (XML[:39], "</parameter>x"), ("", "<tool_call>{")],
 )
-def test_long_output_takes_linear_time(opening, unit):
-    def seconds(length):
-        start = time.process_time()
-        run([opening + unit * (length // len(unit))], tools=TOOLS)
-        return time.process_time() - start
-
-    assert seconds(24_000) < 30 * seconds(2_400) + 0.1
+def test_long_output_takes_linear_work(opening, unit):
+    short, long = (work_to_parse(opening + unit * (size // len(unit))) for size in (600, 6_000))
+    assert 5 * short < long < 12 * short
 
 
 def test_the_stop_string_is_reported():
