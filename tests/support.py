@@ -1,3 +1,6 @@
+import sys
+from contextlib import contextmanager
+
 import mlx.core as mx
 import numpy as np
 
@@ -21,6 +24,16 @@ def relative_error(actual, expected):
 
 def assert_close(actual, expected, tolerance=1e-4):
     assert relative_error(actual, expected) < tolerance
+
+
+@contextmanager
+def following_lines(trace):
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 def build(folder, runner=None, dtype=mx.float32):

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -31,7 +30,7 @@ from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.main import main
 from mlx_qnext.engine import loading
 from tests import tiny
-from tests.support import assert_close, prefill_then_steps, run, user
+from tests.support import assert_close, following_lines, prefill_then_steps, run, user
 from tests.test_batching import steps, submit
 from tests.test_bench import SMALL
 
@@ -130,13 +129,8 @@ def interrupted(work, line):
                 raise KeyboardInterrupt
         return trace
 
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        with suppress(KeyboardInterrupt):
-            work()
-    finally:
-        sys.settrace(before)
+    with following_lines(trace), suppress(KeyboardInterrupt):
+        work()
     return list(passed)
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import mlx.core as mx
 
 from mlx_qnext.bench.shapes import random_tensors
 from mlx_qnext.checkpoint.config import text_settings
-from mlx_qnext.checkpoint.files import read_json
+from mlx_qnext.checkpoint.files import flush_to_disk, read_json
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.errors import QNextError
 
@@ -60,8 +59,7 @@ def _write_weights(settings: dict[str, Any], folder: Path) -> None:
         shard = {name: tensors.pop(name) for name in names}
         path = folder / f"model-{number}.safetensors"
         mx.save_safetensors(str(path), shard, {"format": "mlx"})
-        with path.open("rb") as file:  # Or it would still be written out during a measurement.
-            os.fsync(file.fileno())
+        flush_to_disk(path)  # Or it would still be written out during a measurement.
     del shard
     mx.clear_cache()
 

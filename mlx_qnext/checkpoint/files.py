@@ -1,4 +1,4 @@
-"""Text files, a checkpoint's or the user's, however they were saved."""
+"""Files, a checkpoint's or the user's. Text is read however it was saved."""
 
 import codecs
 import json
@@ -14,6 +14,11 @@ _LFS_POINTER = b"version https://git-lfs"
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With `~` expanded. Path's own method raises for an unknown user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
 
 
 def read_user_text(path: str | os.PathLike[str]) -> str:

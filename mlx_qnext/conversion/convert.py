@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from mlx_qnext.checkpoint.files import read_user_text, user_path
+from mlx_qnext.checkpoint.files import flush_to_disk, read_user_text, user_path
 from mlx_qnext.checkpoint.lora import open_adapter
 from mlx_qnext.conversion import card
 from mlx_qnext.conversion.calibration import importances
@@ -240,8 +240,7 @@ class Conversion:
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / "config.json").write_text(json.dumps(self._config, indent=2) + "\n")
         for file in filter(Path.is_file, folder.iterdir()):
-            with file.open("rb") as opened:
-                os.fsync(opened.fileno())
+            flush_to_disk(file)
 
 
 def _is_rounded_again(entry: Entry) -> bool:

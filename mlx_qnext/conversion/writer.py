@@ -15,6 +15,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_qnext.checkpoint.files import flush_to_disk
 from mlx_qnext.checkpoint.header import as_bytes, lay_out
 from mlx_qnext.checkpoint.tensors import INDEX_FILE, MTP_FILE
 from mlx_qnext.conversion.entry import Entry
@@ -155,6 +156,5 @@ def _write(block: _Block, layout: Layout, paths: dict[str, Path]) -> int:
 
 def _record(staging: Staging, paths: dict[str, Path], count: int) -> None:
     for path in paths.values():
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(path)
     staging.record(count)

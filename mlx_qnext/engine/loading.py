@@ -27,7 +27,13 @@ from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine.depth import DepthPolicy, FixedDepth
 from mlx_qnext.engine.direct import DirectEngine
 from mlx_qnext.engine.footprint import Footprint, estimate_here
-from mlx_qnext.engine.memory import MemoryPlan, memory_budget, parse_size, wire_what_is_loaded
+from mlx_qnext.engine.memory import (
+    MemoryPlan,
+    memory_budget,
+    parse_size,
+    useful_context,
+    wire_what_is_loaded,
+)
 from mlx_qnext.engine.options import checked_number
 from mlx_qnext.engine.prefill import DEFAULT_CHUNK
 from mlx_qnext.engine.sessions import Session
@@ -90,7 +96,8 @@ def load(
         needs = partial(estimate_here, checkpoint, activations, kv_bits, kernels=kernels)
         plan = replace(plan, footprint=needs(head))
         is_optional = mtp is None or isinstance(mtp, FoundHead)
-        if head and is_optional and not plan.is_useful(checkpoint.config.context_length):
+        useful = useful_context(checkpoint.config.context_length)
+        if head and is_optional and plan.longest_context < useful:
             head, no_head = None, "the memory budget has no room for it"
             plan = replace(plan, footprint=needs())
         experts, plan = stream_if_needed(checkpoint, plan, activations, warn=memory is None)

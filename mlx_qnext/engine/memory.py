@@ -59,10 +59,6 @@ class MemoryPlan:
         """The lesser of what the budget holds and the model's own limit, if it has one."""
         return min(context_length or math.inf, self.longest_context)
 
-    def is_useful(self, context_length: int) -> bool:
-        """Whether it holds an ordinary conversation, or all of the model's `context_length`."""
-        return self.longest_context >= min(USEFUL_CONTEXT, context_length)
-
     def chunk_for(self, context: int) -> int:
         """The largest chunk with which `context` tokens fit."""
         chunk = self.chunk
@@ -152,6 +148,11 @@ class MemoryPlan:
         size = self.footprint.peak(context, chunk) + self._set_aside(context)
         needed, budget = shortfall_texts(size, self.budget)
         return f"{needed}, and the memory budget is {budget}"
+
+
+def useful_context(context_length: int) -> int:
+    """An ordinary conversation, or all of a model's `context_length` if that is less."""
+    return min(USEFUL_CONTEXT, context_length)
 
 
 def memory_budget() -> int:

@@ -10,10 +10,10 @@ from mlx_qnext.checkpoint.streaming.cache import ExpertCache
 from mlx_qnext.checkpoint.streaming.files import ExpertFiles
 from mlx_qnext.engine.memory import (
     SMALLEST_CHUNK,
-    USEFUL_CONTEXT,
     MemoryPlan,
     shortfall_texts,
     size_text,
+    useful_context,
 )
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.config import ExpertsConfig
@@ -33,9 +33,9 @@ def plan_streaming(
 
     Raises if the model fits neither way.
     """
-    if plan.is_useful(checkpoint.config.context_length):
+    useful = useful_context(checkpoint.config.context_length)
+    if plan.longest_context >= useful:
         return None
-    useful = min(USEFUL_CONTEXT, checkpoint.config.context_length)
     try:
         files = ExpertFiles(checkpoint.weights, dtype)
     except QNextError as obstacle:

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 from mlx_qnext.text.reply import Delta, ReplyParser
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tool_calls import CALL_TAGS
+from tests.support import following_lines
 
 from .builders import TEMPLATES, qwen_tokenizer, tool
 
@@ -62,14 +62,10 @@ def work_to_parse(text):
                 work += len(value)
         return trace
 
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
+    with following_lines(trace):
         for token in tokens:
             parser.feed(token)
         parser.finish()
-    finally:
-        sys.settrace(before)
     return work
 
 
