@@ -8,12 +8,12 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import filterfalse, islice
 
 from mlx_qnext.checkpoint.streaming.readers import Read, WeightFile
 
 _LANES = 6  # More take longer to wake than they save.
-_LIO_NOWAIT, _SIGEV_NONE = 1, 1
+_LIO_NOWAIT, _SIGEV_NONE, _RWF_NOWAIT = 1, 1, 8
 # struct aiocb: the descriptor, the buffer, its size, how to notify, and the offset.
 _FIELDS = struct.Struct("i12xPN12xi80xq32x")
 _Request = ctypes.c_char * _FIELDS.size
@@ -38,8 +38,8 @@ class _Batch:
             request, descriptor = _Request(), self._descriptors[lane]
             _FIELDS.pack_into(request, 0, descriptor, address, len(into), _SIGEV_NONE, offset)
             self.requests.append((request, read))
-        each = [ctypes.addressof(request) for request, _ in self.requests[first:]]
-        self._libc.lio_listio(_LIO_NOWAIT, struct.pack(f"{len(each)}P", *each), len(each), None)
+        if each := [ctypes.addressof(request) for request, _ in self.requests[first:]]:
+            self._libc.lio_listio(_LIO_NOWAIT, struct.pack(f"{len(each)}P", *each), len(each), None)
 
     def wait(self) -> None:
         error, polls = self._libc.aio_error, _POLLS
@@ -54,7 +54,7 @@ class _Batch:
 
 
 class AioReaders:
-    """As `Readers`, but the `large` reads start before the others are worked out."""
+    """As `Readers`, but the caller makes the small reads itself where that needs no disk."""
 
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
@@ -71,7 +71,7 @@ class AioReaders:
         self._started.append(batch := _Batch(self._libc))
         try:
             batch.start(islice(rest := iter(reads), large))
-            batch.start(rest)
+            batch.start(filterfalse(_from_page_cache, rest))
             yield
         finally:
             self.settle()
@@ -81,6 +81,15 @@ class AioReaders:
 
     def settle(self) -> None:
         _settle(self._started)
+
+
+def _from_page_cache(read: Read) -> bool:
+    """Whether it was all there. Handing a small read to a thread takes as long as making it."""
+    file, offset, into = read
+    try:
+        return os.preadv(file.descriptor, [into], offset, _RWF_NOWAIT) == len(into)
+    except OSError:
+        return False
 
 
 def _settle(started: list[_Batch]) -> None:
