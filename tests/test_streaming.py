@@ -225,22 +225,24 @@ def test_readers_fill_every_window_or_name_the_fault(kind, tmp_path):
 
 @pytest.mark.skipif(not AioReaders.is_available(), reason="Only glibc has them.")
 def test_the_caller_makes_only_small_reads_that_need_no_disk(tmp_path, monkeypatch):
-    (tmp_path / "a").write_bytes(content := random.Random(0).randbytes(600))
+    (tmp_path / "a").write_bytes(content := random.Random(0).randbytes(700))
     file, read, tried = WeightFile(tmp_path / "a"), os.preadv, []
 
     def partly_cached(descriptor, buffers, offset, flags):
-        assert flags == os.RWF_NOWAIT
+        assert flags == getattr(os, "RWF_NOWAIT", 8)
         tried.append(offset)
+        if offset == 600:  # As in a Python built without preadv2.
+            raise NotImplementedError
         if refusal := {200: errno.EAGAIN, 300: errno.EOPNOTSUPP}.get(offset):
             raise OSError(refusal, os.strerror(refusal))
         return read(descriptor, [buffers[0][: 40 if offset == 400 else None]], offset)
 
     monkeypatch.setattr(os, "preadv", partly_cached)
-    into = memoryview(bytearray(600))
-    with AioReaders().reading([(file, n, into[n : n + 100]) for n in range(0, 600, 100)], 2):
+    into = memoryview(bytearray(700))
+    with AioReaders().reading([(file, n, into[n : n + 100]) for n in range(0, 700, 100)], 2):
         pass
     assert into == content
-    assert tried == [200, 300, 400, 500]
+    assert tried == [200, 300, 400, 500, 600]
 
 
 def test_the_often_used_and_the_just_used_keep_their_slots():

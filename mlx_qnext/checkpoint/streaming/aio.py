@@ -88,7 +88,7 @@ def _from_page_cache(read: Read) -> bool:
     file, offset, into = read
     try:
         return os.preadv(file.descriptor, [into], offset, _RWF_NOWAIT) == len(into)
-    except OSError:
+    except (OSError, NotImplementedError):  # A Python built without preadv2 takes no flags.
         return False
 
 
