@@ -112,7 +112,7 @@ def bench(
         typer.Option(help="Also read experts from disk within this memory; repeatable."),
     ] = None,
     soak: Annotated[int, typer.Option(min=0, help="Watch memory over a reply this long.")] = 0,
-    runs: Annotated[int, typer.Option(min=1, help="Warm runs; the best counts.")] = 2,
+    runs: Annotated[int, typer.Option(min=1, help="Warm runs of each timing.")] = 2,
     drafting: Annotated[bool, typer.Option(help="Measure speculation.")] = True,
     startup: Annotated[bool, typer.Option(help="Time a new process, for small models.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
