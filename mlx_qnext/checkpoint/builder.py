@@ -1,6 +1,6 @@
 """Turns checked weights into the matrices and vectors of a graph, a layer at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -33,6 +33,7 @@ class Builder:
     make_experts: Callable[["Builder", str], Experts] | None = None
     after_block: Sequence[Stage] = ()
     cache_prefix: str = ""  # Keeps a drafter's cache entries apart from the model's.
+    taps: Collection[int] = ()  # The layers whose outputs a drafter reads.
     pending: list[mx.array] = field(default_factory=list)  # Arrays for `finish` to evaluate.
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_qnext.kernels.launch import Launch
+from mlx_qnext.util.files import cache_folder
 
 PRELUDE = Path(__file__).with_name("cuda_prelude.h")
 
@@ -96,7 +97,7 @@ def _built(
     text = _INCLUDES + PRELUDE.read_text(encoding="utf-8") + program
     architecture = str(mx.device_info(mx.gpu)["architecture"])
     name = f"qnext_{name}_{hashlib.sha256((architecture + text).encode()).hexdigest()[:16]}"
-    file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-qnext", name)
+    file = cache_folder() / name
     with suppress(OSError):  # A kernel that is missing from the cache is compiled below.
         stored = file.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():

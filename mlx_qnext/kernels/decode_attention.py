@@ -8,12 +8,11 @@ As in flash decoding, the context is split into parts that run in parallel and a
 parts take four positions each in rotation.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_qnext.kernels.autotune import Contender, fastest
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.launch import (
     MAX_THREADS,
@@ -42,7 +41,7 @@ class DecodeAttention:
         queries: mx.array,
         buffers: Sequence[mx.array],
         lengths: Sequence[int],
-        mlx_attention: Contender,
+        mlx_attention: Callable[[mx.array], mx.array],
     ) -> Sequence[mx.array]:
         """-> the parts to merge, or else the whole result [B, Hq, T, D] of `mlx_attention`."""
         (rows, _, tokens, dim), longest = queries.shape, max(lengths)
@@ -59,8 +58,9 @@ class DecodeAttention:
         if kind not in self._faster and self._usable:
             self._check(queries.shape, queries.dtype, buffers[0].shape[1], parts)
         if kind not in self._faster and self._usable:
-            winner = fastest([mlx_attention, whole], queries, 4, time_building=True)
-            self._faster[kind] = winner == 1
+            calls = {"mlx": [mlx_attention] * 4, "ours": [whole] * 4}
+            winner = self._kernels.tuner.fastest(str(kind), queries, lambda: calls, True)
+            self._faster[kind] = winner == "ours"
         if self._usable and self._faster[kind]:
             return self._parts(queries, buffers, lengths, parts)
         return [mlx_attention(queries)]

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Sequence
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.backend import gpu_runner
+from mlx_qnext.kernels.chip import Chip, this_chip
 from mlx_qnext.kernels.launch import Arguments, Launch, Operation, Runner
 
 
@@ -20,8 +22,15 @@ class Kernels:
     `compiles` says whether the code around the kernels goes through `mx.compile`.
     """
 
-    def __init__(self, runner: Runner | None, compiles: bool = False) -> None:
+    def __init__(
+        self,
+        runner: Runner | None,
+        compiles: bool = False,
+        chip: Chip | None = None,
+        tuner: Autotuner | None = None,
+    ) -> None:
         self.runner, self.compiles = runner, compiles
+        self.chip, self.tuner = chip or this_chip(), tuner or Autotuner()
         self.skipped_checks = 0  # Calls whose reference gave nothing finite to compare with.
         self.verified: dict[Hashable, str] = {}  # Variant to the name of its operation.
         self.fallbacks: dict[str, str] = {}  # Name of an operation to the reason.
@@ -69,8 +78,9 @@ class Kernels:
 
 def make_kernels(use_ours: bool = True) -> Kernels:
     """Our kernels and compilation on a GPU. Anywhere else, or if not wanted, the references."""
-    runner = gpu_runner() if use_ours else None
-    return Kernels(runner, compiles=runner is not None)
+    runner, chip = gpu_runner() if use_ours else None, this_chip()
+    tuner = Autotuner(tuning_file(chip) if runner else None)
+    return Kernels(runner, runner is not None, chip, tuner)
 
 
 def first_disagreement(

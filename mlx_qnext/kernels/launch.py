@@ -16,13 +16,16 @@ MAX_THREADS = 256
 Triple = tuple[int, int, int]
 
 
-@cache
-def metal_source(name: str) -> str:
-    """Read `metal_kernels/<name>.metal`: inside the package, or beside it in a checkout."""
+def kernel_folder() -> Path:
+    """`metal_kernels/`: inside the package, or beside it in a checkout."""
     package = Path(__file__).parent.parent
     installed = package / "metal_kernels"
-    folder = installed if installed.is_dir() else package.parent / "metal_kernels"
-    return (folder / f"{name}.metal").read_text(encoding="utf-8")
+    return installed if installed.is_dir() else package.parent / "metal_kernels"
+
+
+@cache
+def metal_source(name: str) -> str:
+    return (kernel_folder() / f"{name}.metal").read_text(encoding="utf-8")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import TypedDict
 
 import mlx.core as mx
 
-from mlx_qnext.kernels.autotune import fastest
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.launch import (
@@ -78,9 +77,10 @@ class QuantizedMatmul:
                 return matmul(None, x)
             self._checked.add((kind, width))
         if kind not in self._winners:
-            choices, repeats = [None, *ours], min(max(_BYTES_TO_TIME // size, 1), 32)
-            contenders = [partial(matmul, kernel) for kernel in choices]
-            self._winners[kind] = choices[fastest(contenders, x, repeats, time_building=False)]
+            choices = {"mlx": None} | {kernel.name: kernel for kernel in ours}
+            repeats = min(max(_BYTES_TO_TIME // size, 1), 32)
+            calls = {name: [partial(matmul, each)] * repeats for name, each in choices.items()}
+            self._winners[kind] = choices[self._kernels.tuner.fastest(str(kind), x, lambda: calls)]
         return matmul(self._winners[kind], x)
 
 

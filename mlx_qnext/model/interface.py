@@ -68,6 +68,7 @@ class ForwardOutput:
     cache: Any
     midpoint: Any = None
     commit: Callable[[int, int], Any] | None = None
+    tapped: mx.array | None = None  # [B, T, taps * hidden], in the order of the layers.
 
 
 class LanguageModel(Protocol):

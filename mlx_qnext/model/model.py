@@ -63,13 +63,16 @@ class Model:
         lengths = tuple(length + count for length in cache.lengths)
         after = ModelCache(lengths, deltas, context.fixed, context.appended, cache.backlogs)
         commit = partial(after.rewound, self.stack.layout, count) if batch.verify else None
-        return ForwardOutput(hidden_states, None if commit else after, context.midpoint, commit)
+        tapped = mx.concatenate(context.tapped, axis=-1) if context.tapped else None
+        kept = None if commit else after
+        return ForwardOutput(hidden_states, kept, context.midpoint, commit, tapped)
 
     def logits(self, hidden_states: mx.array) -> mx.array:
         return self._lm_head(hidden_states)
 
     def check_kernels(self) -> None:
         """Check the kernel variants of a prefill and of a decode step, ahead of any request."""
+        self.stack.warm_up()
         cache = self.new_cache()
         # Metal builds a separate variant for inputs of under 8 elements, hence three lengths.
         for count in (9, 2, 1):

@@ -5,7 +5,7 @@ step. Appending to a cache, attention itself, and anything that evaluates run be
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -48,6 +48,7 @@ class Context:
     stepwise: bool
     fixed: dict[str, mx.array]
     residual: list[mx.array] = field(default_factory=list)  # The residual path's own arrays.
+    tapped: list[mx.array] = field(default_factory=list)  # The residual after chosen layers.
     appended: dict[str, tuple[KVCache, ...]] = field(default_factory=dict)  # Not in a trace.
     pacer: Pacer | None = None
     midpoint: mx.array | None = None
@@ -55,20 +56,35 @@ class Context:
 
 @dataclass(frozen=True)
 class Stage:
-    """`run(context, *arrays)` returns the next stage's arrays, and updates the cache `entries`."""
+    """`run(context, *arrays)` returns the next stage's arrays, and updates the cache `entries`.
+
+    `warm_up` checks and times, at load, any kernel that short passes over a new cache do not reach.
+    """
 
     run: Callable[..., Sequence[mx.array]]
     traceable: bool = True
     entries: CacheLayout = field(default_factory=dict)
+    warm_up: Callable[[], None] = lambda: None
 
 
 class Stack:
-    """`layers` and then `final`: the model's own, an MTP head's, or one machine's share."""
+    """`layers` and then `final`: the model's own, a drafter's, or one machine's share.
+
+    A pass keeps the residual after each layer whose index is in `taps`, for a drafter to read.
+    """
 
     def __init__(
-        self, layers: Sequence[Sequence[Stage]], final: Stage, rope: Rope, kernels: Kernels
+        self,
+        layers: Sequence[Sequence[Stage]],
+        final: Stage,
+        rope: Rope,
+        kernels: Kernels,
+        taps: Collection[int] = (),
     ) -> None:
-        self._stages = [*(x for layer in layers for x in (Stage(_pace), *layer)), final]
+        self._stages: list[Stage] = []
+        # A layer's output joins the residual in the first stage after it.
+        for before, (first, *rest) in enumerate([*layers, [final]], start=-1):
+            self._stages += [Stage(_pace), first, *[Stage(_tap)] * (before in taps), *rest]
         self.layout = {name: x for stage in self._stages for name, x in stage.entries.items()}
         runs = groupby(self._stages, key=lambda stage: stage.traceable)
         self._segments = [_Segment(list(stages), traceable) for traceable, stages in runs]
@@ -104,6 +120,10 @@ class Stack:
             self.compiled_shapes.add((rows, count))
         return arrays[0], context
 
+    def warm_up(self) -> None:
+        for stage in self._stages:
+            stage.warm_up()
+
     def fill_cache(self, inputs: Sequence[mx.array], start: int, cache: ModelCache) -> Context:
         """Run only as far as the last stage that has cache entries."""
         last = max(index for index, stage in enumerate(self._stages) if stage.entries)
@@ -127,7 +147,7 @@ class Stack:
             positions = mx.array([[[float(start + t)] for t in range(count)] for start in starts])
         pacer = Pacer() if rows * count >= _PACE_FROM and not stepwise else None
         angles = positions * self._frequencies
-        return Context(angles, stepwise, dict(cache.fixed), [], dict(cache.appended), pacer)
+        return Context(angles, stepwise, dict(cache.fixed), [], [], dict(cache.appended), pacer)
 
 
 class _Segment:
@@ -148,9 +168,10 @@ class _Segment:
         if not (is_compiled and self.traceable):
             return _run(self._stages, context, arrays)
         fixed = [context.fixed[name] for name in self._entries]
-        arrays, context.residual, fixed = self._compiled[get_ident()](
+        arrays, context.residual, tapped, fixed = self._compiled[get_ident()](
             list(arrays), context.residual, fixed, context.angles
         )
+        context.tapped += tapped
         context.fixed.update(zip(self._entries, fixed, strict=True))
         return arrays
 
@@ -166,12 +187,17 @@ def _traced(
     """A segment as the pure function that `mx.compile` needs."""
     context = Context(angles, True, dict(zip(entries, fixed, strict=True)), residual)
     outputs = list(_run(stages, context, arrays))
-    return [outputs, context.residual, [context.fixed[name] for name in entries]]
+    return [outputs, context.residual, context.tapped, [context.fixed[name] for name in entries]]
 
 
 def _run(stages: list[Stage], context: Context, arrays: Sequence[mx.array]) -> Sequence[mx.array]:
     for stage in stages:
         arrays = stage.run(context, *arrays)
+    return arrays
+
+
+def _tap(context: Context, *arrays: mx.array) -> Sequence[mx.array]:
+    context.tapped.append(context.residual[0])
     return arrays
 
 

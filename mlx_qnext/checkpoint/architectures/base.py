@@ -84,7 +84,7 @@ class Architecture(ABC):
             builder.read("")
             final = self.build_final(builder)
         builder.finish()
-        return Stack(layers, final, builder.config.rope, builder.kernels)
+        return Stack(layers, final, builder.config.rope, builder.kernels, builder.taps)
 
     def build_embeddings(self, builder: Builder) -> tuple[Embedding, Linear]:
         """-> the input embedding and the LM head."""
