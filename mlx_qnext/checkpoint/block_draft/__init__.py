@@ -1,0 +1,1 @@
+"""The checkpoints of block drafters: their configs, tensors and published names."""

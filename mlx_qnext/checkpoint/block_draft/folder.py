@@ -1,0 +1,169 @@
+"""Finds a block drafter, and checks its config and tensors against a model. Reads no weights."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+
+from mlx_qnext.checkpoint.block_draft.config import QWEN3, parse_draft_config
+from mlx_qnext.checkpoint.block_draft.published import published_drafter, release_of
+from mlx_qnext.checkpoint.hub import locate
+from mlx_qnext.checkpoint.source import Source
+from mlx_qnext.checkpoint.stored import Stored
+from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
+from mlx_qnext.checkpoint.weights import (
+    LM_HEAD,
+    Mismatch,
+    Table,
+    TensorSpec,
+    Weights,
+    matrix,
+    under,
+)
+from mlx_qnext.errors import QNextError
+from mlx_qnext.kernels.matmul import QuantConfig
+from mlx_qnext.model.block_draft.config import DraftConfig
+from mlx_qnext.model.config import ModelConfig
+from mlx_qnext.util.files import read_json, user_path
+
+FOUR_BITS = QuantConfig(bits=4, group_size=64, mode="affine")
+# Only single rows of these are read, so quantizing them would save no time.
+CODEBOOKS = (
+    "candidate_selector.predecessor_codebook.weight",
+    "candidate_selector.successor_codebook.weight",
+    "markov_head.markov_w1.weight",
+)
+# Copies of the target's embeddings, the inverse of `d2t`, and what the draft policy replaces.
+_UNUSED = ("embed_tokens.", "t2d", "confidence_head.")
+
+
+@dataclass(frozen=True)
+class DraftCheckpoint:
+    """`token_offsets` is what to add to each logit's index to get its token, if anything is."""
+
+    source: Source
+    config: DraftConfig
+    weights: Weights
+    token_offsets: Stored | None = None
+    quant: QuantConfig | None = FOUR_BITS
+
+    def quant_at_load(self, name: str) -> QuantConfig | None:
+        """How loading quantizes a tensor, if it does."""
+        spec, quant = self.weights.table[name], self.quant
+        is_plain_matrix = spec.quantizable and not self.weights[name].quant
+        fits = quant and spec.shape[-1] % quant["group_size"] == 0
+        return quant if is_plain_matrix and fits and name not in CODEBOOKS else None
+
+    def loaded_size(self, dtype: mx.Dtype) -> int:
+        """In bytes. Key and value matrices count twice: for the block, and for the context."""
+        total = 0.0
+        for name, spec in self.weights.table.items():
+            size = float(dtype.size)
+            if name not in CODEBOOKS and (q := self.weights[name].quant or self.quant_at_load(name)):
+                size = q["bits"] / 8 + 2 * dtype.size / q["group_size"]
+            total += math.prod(spec.shape) * size * (2 if "k_proj" in name or "v_proj" in name else 1)
+        return int(total)
+
+
+def draft_dtype(model_dtype: mx.Dtype) -> mx.Dtype:
+    """Drafters are trained in bfloat16, so nothing keeps their values within float16's range."""
+    return mx.float32 if model_dtype == mx.float32 else mx.bfloat16
+
+
+def open_drafter(
+    draft: str | os.PathLike[str] | Source, model: str, target: ModelConfig
+) -> DraftCheckpoint:
+    """The drafter in a folder or on the hub, for the model with this name and config."""
+    source = draft if isinstance(draft, Source) else _find(draft)
+    with _naming(source.name):
+        config = parse_draft_config(source.settings)
+        _require_match(source.name, config, model, target)
+        tensors = _normalized(source.tensors())
+        offsets = _token_offsets(tensors, config)
+        table = draft_tensors(config, own_head=LM_HEAD in tensors)
+        return DraftCheckpoint(source, config, Weights(tensors, table), offsets)
+
+
+def draft_tensors(config: DraftConfig, own_head: bool = False) -> Table:
+    body, hidden, vocab = config.body, config.body.hidden_size, config.body.vocab_size
+    layer = QWEN3.layer_tensors(body, body.layers[0])
+    if conv := config.conv:
+        parts = {
+            "base_kernel": TensorSpec((2, conv.taps, hidden)),
+            "kernel_projection.weight": matrix(2 * conv.taps * hidden // conv.group_size, hidden),
+        }
+        layer |= under("attention_conv", parts) | under("mlp_conv", parts)
+    table = {
+        "fc.weight": matrix(hidden, config.tapped_size),
+        "hidden_norm.weight": TensorSpec((hidden,)),
+        "norm.weight": TensorSpec((hidden,)),
+    }
+    for index in range(len(body.layers)):
+        table |= under(f"layers.{index}", layer)
+    if selector := config.selector:
+        table |= dict.fromkeys(CODEBOOKS[:2], matrix(vocab, selector.rank))
+        table["candidate_selector.hidden_projection.weight"] = matrix(selector.rank, hidden)
+    if rank := config.markov_rank:
+        table[CODEBOOKS[2]] = matrix(vocab, rank)
+        table["markov_head.markov_w2.weight"] = matrix(config.draft_vocab_size, rank)
+    if own_head or config.draft_vocab_size != vocab:
+        table[LM_HEAD] = matrix(config.draft_vocab_size, hidden)
+    return table
+
+
+def _find(draft: str | os.PathLike[str]) -> Source:
+    """Unlike a model's, the config of speculators' drafters has no model_type."""
+    folder = locate(draft)
+    name = str(folder.resolve() if folder == user_path(draft) else draft)
+    return Source(name, folder, read_json(folder / "config.json"), partial(open_stored, folder))
+
+
+@contextmanager
+def _naming(drafter: str) -> Iterator[None]:
+    try:
+        yield
+    except QNextError as error:
+        raise QNextError(f"Cannot draft with {drafter}. {error}") from None
+
+
+def _require_match(name: str, config: DraftConfig, model: str, target: ModelConfig) -> None:
+    """Releases of one size have the same shapes, so only their names tell them apart."""
+    layers, ours, theirs = len(target.layers), release_of(model), release_of(name)
+    sizes = {
+        "a hidden size of {}": (config.body.hidden_size, target.hidden_size),
+        "a vocabulary of {}": (config.body.vocab_size, target.vocab_size),
+        "{} layers": (config.target_layers or layers, layers),
+        "at least {} layers": (max(config.taps[-1] + 1, layers), layers),
+    }
+    causes = [
+        f"It is for a model with {text.format(wanted)}, and {model} has {found}."
+        for text, (wanted, found) in sizes.items()
+        if wanted != found
+    ]
+    if ours and theirs and ours != theirs:
+        causes.append(f"By their names, it is for {theirs}, and the model is {ours}.")
+    if causes:
+        remedy = published_drafter(model) or "a drafter that was trained for this model"
+        raise QNextError(f"{causes[0]} Use {remedy}.")
+
+
+def _normalized(tensors: StoredTensors) -> StoredTensors:
+    """z-lab stores the selector's codebooks without `.weight`, and MLX conversions with it."""
+    return {
+        f"{name}.weight" if name.endswith("_codebook") else name: tensor
+        for name, tensor in tensors.items()
+        if not name.startswith(_UNUSED)
+    }
+
+
+def _token_offsets(tensors: StoredTensors, config: DraftConfig) -> Stored | None:
+    offsets, size = tensors.pop("d2t", None), config.draft_vocab_size
+    if size == config.body.vocab_size:
+        return None
+    if offsets is None or offsets.shape != (size,):
+        raise Mismatch(f"The checkpoint lacks a tensor d2t of shape ({size},)")
+    return offsets

@@ -1,0 +1,122 @@
+"""A block drafter as the engine's `DraftModel`.
+
+The target's tapped layers wait in each row's backlog until there is a draft to make or many have
+gathered, so plain decoding pays little for having a drafter.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from threading import get_ident
+
+import mlx.core as mx
+
+from mlx_qnext.model.block_draft.heads import Head
+from mlx_qnext.model.block_draft.network import DraftNetwork, Fixed, WholeContext
+from mlx_qnext.model.cache import Backlog, FixedEntry, ModelCache
+from mlx_qnext.model.draft_model import Perturb
+from mlx_qnext.model.interface import MAX_STEP_TOKENS
+
+# A backlog of this many positions is taken in at once. None gets to twice as many.
+LONG_BACKLOG = 32
+# A draft pads the backlogs to a multiple of this, so that it has few shapes to compile.
+_BACKLOG_STEP = 8
+
+
+class BlockDrafter:
+    def __init__(
+        self, network: DraftNetwork, head: Head, dtype: mx.Dtype, identity: Callable[[], str]
+    ) -> None:
+        self.config, self.identity = network.config, identity
+        self.name, self.layout = self.config.name, self.config.cache_entries(dtype)
+        self.head, self._network, self._dtype = head, network, dtype
+        self._fixed = [name for name, entry in self.layout.items() if type(entry) is FixedEntry]
+        self._appended = [name for name in self.layout if name not in self._fixed]
+        self.compiled_shapes: set[tuple[int, ...]] = set()  # Rows and padded backlog.
+        # One function for each thread, as in `Stack`.
+        self._compiled: dict[int, Callable] = defaultdict(lambda: mx.compile(network.__call__))
+
+    def observe(self, cache: ModelCache, tokens: mx.array, hidden_states: mx.array) -> ModelCache:
+        rows, count = tokens.shape
+        if count < LONG_BACKLOG and max(map(len, cache.backlogs)) >= LONG_BACKLOG:
+            # Submitted now, or nothing would evaluate it while no draft is made. The newest states
+            # are left out, because their pass must not be submitted from here.
+            cache = self._taken_in(cache)
+            mx.async_eval(self._own_arrays(cache))
+        each = mx.split(hidden_states, rows) if rows > 1 else [hidden_states]
+        pairs = zip(cache.backlogs, each, strict=True)
+        backlogs = tuple(Backlog((*backlog.hidden_states, new)) for backlog, new in pairs)
+        cache = replace(cache, backlogs=backlogs)
+        return self._taken_in(cache) if count >= LONG_BACKLOG else cache
+
+    def offer(self, cache: ModelCache) -> int:
+        return self.config.drafts
+
+    def draft(
+        self, tokens: mx.array, cache: ModelCache, length: int, perturb: Perturb | None
+    ) -> tuple[mx.array, ModelCache]:
+        hidden, cache = self.hidden_states(tokens, cache)
+        first = self.config.block_size - self.config.drafts
+        return self.head(hidden[:, first : first + length], tokens, perturb), cache
+
+    def hidden_states(self, anchors: mx.array, cache: ModelCache) -> tuple[mx.array, ModelCache]:
+        """-> [B, block, hidden]. It is always the whole block, as the drafter was trained on it.
+
+        The first pass of a shape checks its kernels, and later ones are compiled.
+        """
+        if max(map(len, cache.backlogs)) > MAX_STEP_TOKENS:
+            cache = self._taken_in(cache)
+        tapped, counts, fixed, whole = self._inputs(cache, _BACKLOG_STEP)
+        kernels, shape = self._network.kernels, tapped.shape[:2]
+        if shape in self.compiled_shapes:
+            hidden, fixed = self._compiled[get_ident()](anchors, tapped, counts, fixed)
+        else:
+            skipped_checks = kernels.skipped_checks
+            hidden, fixed = self._network(anchors, tapped, counts, fixed, whole)
+            if kernels.compiles and not whole and kernels.skipped_checks == skipped_checks:
+                self.compiled_shapes.add(shape)
+        return hidden, _updated(cache, fixed, whole)
+
+    def check_kernels(self) -> None:
+        """Check the kernel variants of one sequence's drafts, ahead of any request."""
+        cache, anchor = ModelCache.empty(self.layout), mx.array([1], mx.int32)
+        for count in (LONG_BACKLOG, MAX_STEP_TOKENS, 1):
+            shape, key = (1, count, self.config.tapped_size), mx.random.key(count)
+            tapped = mx.random.normal(shape, self._dtype, key=key)
+            cache = self.observe(cache, mx.zeros((1, count), mx.int32), tapped)
+            drafts, cache = self.draft(anchor, cache, self.offer(cache), None)
+            mx.eval(drafts)
+
+    def _taken_in(self, cache: ModelCache) -> ModelCache:
+        tapped, counts, fixed, whole = self._inputs(cache, 1)
+        return _updated(cache, self._network.take_in(tapped, counts, fixed, whole), whole)
+
+    def _inputs(
+        self, cache: ModelCache, multiple: int
+    ) -> tuple[mx.array, mx.array, Fixed, WholeContext | None]:
+        """The backlogs, padded to one length that is a `multiple`; their lengths; the entries."""
+        rows = [backlog.hidden_states for backlog in cache.backlogs]
+        counts, window = list(map(len, cache.backlogs)), self.config.window
+        if not self._appended and max(counts) > window:  # No layer will see the older positions.
+            rows = [(mx.concatenate(list(x), axis=1)[:, -window:],) if x else () for x in rows]
+            counts = [min(count, window) for count in counts]
+        length, width = math.ceil(max(*counts, 1) / multiple) * multiple, self.config.tapped_size
+        parts, zero = [], mx.array(0, self._dtype)
+        for states, count in zip(rows, counts, strict=True):
+            parts += [x.astype(self._dtype) for x in states]
+            parts += [mx.broadcast_to(zero, (1, length - count, width))] * (count < length)
+        tapped = mx.concatenate(parts, axis=1).reshape(len(rows), length, width)
+        appended = {name: cache.appended[name] for name in self._appended}
+        whole = WholeContext(appended, counts) if appended else None
+        return tapped, mx.array(counts), {name: cache.fixed[name] for name in self._fixed}, whole
+
+    def _own_arrays(self, cache: ModelCache) -> list[mx.array]:
+        buffers = [row.buffer for name in self._appended for row in cache.appended[name]]
+        return [cache.fixed[name] for name in self._fixed] + [x for b in buffers for x in b.arrays]
+
+
+def _updated(cache: ModelCache, fixed: Fixed, whole: WholeContext | None) -> ModelCache:
+    appended = cache.appended | whole.appended if whole else cache.appended
+    backlogs = (Backlog(),) * len(cache.backlogs)
+    return replace(cache, fixed=cache.fixed | fixed, appended=appended, backlogs=backlogs)
