@@ -112,10 +112,10 @@ def random_tensors(settings: dict[str, Any]) -> Tensors:
     architecture = ARCHITECTURES[settings["model_type"]]
     config = architecture.parse_config(settings)
     table = {architecture.stored_name(name): x for name, x in architecture.tensors(config).items()}
-    tensors = _random(table, settings)
+    tensors = random_table(table, settings)
     if "vision_config" in settings:
         tower = vision_tensors(parse_vision_config(settings, config))
-        tensors |= _random(under("vision_tower", tower), {})
+        tensors |= random_table(under("vision_tower", tower), {})
     return tensors
 
 
@@ -125,7 +125,9 @@ def random_source(settings: dict[str, Any], folder: Path = DEMO_FOLDER) -> Sourc
     def tensors() -> StoredTensors:
         architecture = ARCHITECTURES[settings["model_type"]]
         mtp = under("mtp", architecture.mtp_tensors(architecture.parse_config(settings)))
-        return {n: held(x) for n, x in (random_tensors(settings) | _random(mtp, settings)).items()}
+        return {
+            n: held(x) for n, x in (random_tensors(settings) | random_table(mtp, settings)).items()
+        }
 
     record = {"format": FORMAT_VERSION, "mtp_norms": "zero_centred"}
     return Source("random weights", folder, settings | {FORMAT_KEY: record}, tensors)
@@ -146,7 +148,7 @@ def with_tower(name: str) -> dict[str, Any]:
     }
 
 
-def _random(table: Table, settings: dict[str, Any]) -> Tensors:
+def random_table(table: Table, settings: dict[str, Any]) -> Tensors:
     wanted = settings.get("quantization")
     requested = requested_quant(wanted["bits"], wanted["group_size"]) if wanted else None
     tensors: Tensors = {}

@@ -40,6 +40,7 @@ def chat(
     loading.follow(model)
     file = library.file_of(session) if session is not None else library.latest() if resume else None
     saved = read_session(file)[0] if file else None
+    drafter = None
     if model is None and saved and saved.model:
         try:
             locate(model := saved.model)
@@ -49,11 +50,12 @@ def chat(
             ) from None
         names = ("dtype", "kv_bits", "adapter")
         loading.update({name: loading[name] or saved.loading.get(name) for name in names})
+        drafter = str(saved.loading.get("draft") or "")
     elif model is None:
         model = choose_model()
     # mlx.launch puts a pipe between the terminal and the chat.
     keeps = bool(sys.stdin.isatty() or file or loading.split) if save is None else save
-    talk = Chat(loading.load(model, may_ask=sys.stdin.isatty()), keeps_journal=keeps)
+    talk = Chat(loading.load(model, sys.stdin.isatty(), drafter), keeps_journal=keeps)
     given = {name: value for name, value in flags.items() if value is not None}
     talk.check(given, system or "")
     remember(model)

@@ -1,4 +1,4 @@
-"""Chooses the model for a `chat` that names none, and an MTP head for a model that has none."""
+"""Chooses the model for a `chat` that names none, and a drafter or an MTP head for a model."""
 
 import os
 import sys
@@ -9,13 +9,14 @@ import typer
 
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.architectures import architecture_of
+from mlx_qnext.checkpoint.block_draft.published import published_drafter
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.mtp import NoMtpHead, published_mtp, separate_mtp, stored_mtp
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.terminal import note
-from mlx_qnext.engine.loading import open_model
-from mlx_qnext.engine.memory import USEFUL_CONTEXT
+from mlx_qnext.engine.loading import NativePlan, open_model
+from mlx_qnext.engine.memory import USEFUL_CONTEXT, useful_context
 from mlx_qnext.engine.options import ModelOptions
 from mlx_qnext.engine.process import machine_memory
 from mlx_qnext.errors import QNextError, first_line
@@ -24,6 +25,8 @@ from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import size_text
 
 _LAST_MODEL = "last-model"
+# Of its download, about what a drafter takes in memory with its 4-bit matrices and its cache.
+_LOADED_SHARE = 0.45
 # Largest first, each with the GPU memory in GB that holds it and a long conversation.
 SUGGESTIONS = {
     "mlx-community/Qwen3.6-35B-A3B-4bit": 25,
@@ -69,19 +72,38 @@ def missing_mtp(model: str, may_ask: bool) -> str | None:
     with suppress(NoMtpHead):
         stored_mtp(checkpoint.parts, settings, checkpoint)
         return None
-    declined = state_folder() / "declined" / Path(name).name
     with suppress(OSError, QNextError):  # Whatever goes wrong, the model still runs without.
         if not hub.cached_folder(name):
-            if not may_ask or declined.exists():
+            if not may_ask or _declined(name).exists():
                 return None
             offer = f"Fetch {name} ({size_text(hub.download_size(name))})?"
-            if not _agrees(f"{model} has no MTP head, which can speed it up. {offer}"):
-                declined.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                declined.touch()
+            if not _wants(name, f"{model} has no MTP head, which can speed it up. {offer}"):
                 return None
         separate_mtp(hub.locate(name), checkpoint)
         return name
     return None
+
+
+def with_chosen_drafter(plan: NativePlan, may_ask: bool, earlier: str | None = None) -> NativePlan:
+    """`plan` with the drafter that a chat used `earlier`, or else the published one, if it fits.
+
+    It is downloaded only if the user agrees. Whatever goes wrong, the model still runs without.
+    """
+    if (name := earlier or published_drafter(plan.source.name)) is None:
+        return plan
+    try:
+        is_here = Path(name).is_absolute() or hub.cached_folder(name)
+        if not (is_here or (may_ask and _wants_drafter(plan, name))):
+            return plan
+        drafting = plan.drafting_with(name)
+    except (OSError, QNextError) as error:
+        note(f"It runs without the drafter {name}. {first_line(error)}", dim=True)
+        return plan
+    if not drafting.has_room:
+        note(f"It runs without the drafter {name}, as the memory budget has no room.", dim=True)
+        return plan
+    note(f"Drafting with {name}.", dim=True)
+    return drafting
 
 
 def suggestion(budget: int) -> str:
@@ -107,6 +129,28 @@ def _is_qwen(folder: Path | None) -> bool:
         return bool(architecture and architecture.is_hybrid)
     except QNextError:
         return False
+
+
+def _wants_drafter(plan: NativePlan, name: str) -> bool:
+    if _declined(name).exists() or not plan.has_room:
+        return False
+    size = hub.download_size(name)
+    context = plan.memory.with_weights(int(size * _LOADED_SHARE)).longest_context
+    question = f"A drafter can speed this model up. Fetch {name} ({size_text(size)})?"
+    fits = context >= useful_context(plan.checkpoint.config.context_length)
+    return fits and _wants(name, question)
+
+
+def _wants(name: str, question: str) -> bool:
+    """Asks about a download. A refusal is recorded, so that the question is not asked again."""
+    if not (agrees := _agrees(question)):
+        _declined(name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _declined(name).touch()
+    return agrees
+
+
+def _declined(name: str) -> Path:
+    return state_folder() / "declined" / Path(name).name
 
 
 def _agrees(question: str) -> bool:

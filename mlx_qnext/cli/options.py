@@ -9,12 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER, DEMO_NOTICE, locate
-from mlx_qnext.cli.choose import missing_mtp
+from mlx_qnext.cli.choose import missing_mtp, with_chosen_drafter
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.cluster.link import Link
 from mlx_qnext.cluster.loading import load_split
 from mlx_qnext.engine.engine import DirectEngine
-from mlx_qnext.engine.loading import MlxLmPlan, build, plan_load
+from mlx_qnext.engine.loading import MlxLmPlan, NativePlan, build, fit_to_budget, open_model
 from mlx_qnext.engine.options import LoadOptions, Options, TemplateOptions
 from mlx_qnext.errors import QNextError
 
@@ -61,7 +61,8 @@ class LoadFlags(dict[str, Any]):
     def split(self) -> str | None:
         return self.get("split")
 
-    def load(self, model: str, may_ask: bool = False) -> DirectEngine:
+    def load(self, model: str, may_ask: bool = False, drafter: str | None = None) -> DirectEngine:
+        """`drafter` is a saved chat's. It yields to the flags, and is left out if it cannot run."""
         given = dict(self)
         if given.pop("split", None) is not None:
             return self._load_split(model)
@@ -72,8 +73,12 @@ class LoadFlags(dict[str, Any]):
                 raise QNextError("--draft-depth and --no-speculate contradict. Give one of them.")
             given["speculate"] = length
         options = LoadOptions(**given)
-        spare = missing_mtp(model, may_ask) if options.speculate and options.mtp is None else None
-        plan = plan_load(model, options, spare)
+        plan, spare = open_model(model, options), None
+        if isinstance(plan, NativePlan) and options.leaves_drafter_open:
+            if options.draft is None:
+                plan = with_chosen_drafter(plan, may_ask, drafter)
+            spare = None if plan.drafter else missing_mtp(model, may_ask)
+        plan = fit_to_budget(plan, options, spare)
         if isinstance(plan, MlxLmPlan):
             note(f"{plan.reason}, so this model runs through mlx-lm.", dim=True)
         engine = DirectEngine(build(plan))
@@ -96,9 +101,12 @@ class LoadFlags(dict[str, Any]):
             self._load_split(model)
 
     def _load_split(self, model: str) -> DirectEngine:
-        options = {n: x for n, x in self.items() if n not in ("draft_depth", "mtp", "speculate")}
-        if self.get("draft_depth") or self.get("mtp"):
-            raise QNextError("A split model does not speculate. Leave out --draft-depth and --mtp.")
+        drafting = ("draft", "draft_depth", "mtp", "speculate")
+        options = {name: x for name, x in self.items() if name not in drafting}
+        if self.get("draft_depth") or self.get("mtp") or self.get("draft") not in (None, "off"):
+            raise QNextError(
+                "A split model does not speculate. Leave out --draft, --draft-depth and --mtp."
+            )
         if (engine := load_split(model, **options)) is None:
             raise typer.Exit
         return engine

@@ -71,6 +71,8 @@ def load_split(model: PathLike, split: str, **options: Any) -> SplitEngine | Non
     with link.together():
         if split not in ("pipeline", "tensor"):
             raise QNextError(f"split must be 'pipeline' or 'tensor', not {split!r}.")
+        if options.pop("draft", None) not in (None, "off"):
+            raise QNextError("A split model does not speculate. Leave out draft.")
         plan = open_model(model, chosen := SplitOptions(**options))
         if isinstance(plan, MlxLmPlan):
             raise QNextError(f"{plan.reason}, so this model cannot be split. Leave out the split.")

@@ -322,8 +322,9 @@ def load(model: PathLike, **options: Any) -> DirectEngine:
     wherever there is a GPU, or "reference", for plain MLX. `memory` bounds everything, and
     `snapshot_memory` the prefix cache. `kv_bits` quantizes keys and values. `wire_memory` keeps
     the weights resident on a Mac. `speculate` is True for an adaptive draft length, or a fixed
-    one, and `mtp` names an MTP head to use in place of the checkpoint's. `adapter` names a LoRA
-    adapter from mlx-lm or PEFT.
+    one, and `mtp` names an MTP head to use in place of the checkpoint's. `draft` names a DFlash,
+    DFlash 2 or DSpark drafter to use in place of any head. `adapter` names a LoRA adapter from
+    mlx-lm or PEFT.
     """
     return DirectEngine(build(plan_load(model, LoadOptions(**options))))
 

@@ -1,13 +1,15 @@
 """How much memory a model will need, worked out before any is allocated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlx_qnext.checkpoint.block_draft.folder import DraftCheckpoint, draft_dtype
 from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.attention import MAX_SCORES
+from mlx_qnext.model.block_draft.drafter import LONG_BACKLOG
 from mlx_qnext.model.cache import AppendEntry, FixedEntry
 from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import round_up
@@ -72,4 +74,20 @@ def estimate(
         query_heads=max((heads.query_heads for heads in attention), default=0),
         score_size=dtype.size,
         kv_can_shrink=kv_bits != 4,
+    )
+
+
+def with_drafter(needs: Footprint, drafter: DraftCheckpoint, model_dtype: mx.Dtype) -> Footprint:
+    """A pass keeps the tapped layers, and then joins them. A cache may hold a backlog of them."""
+    dtype = draft_dtype(model_dtype)
+    entries = drafter.config.cache_entries(dtype).values()
+    fixed = sum(x.nbytes for x in entries if isinstance(x, FixedEntry))
+    growth = sum(x.bytes_per_token for x in entries if isinstance(x, AppendEntry))
+    tapped = drafter.config.tapped_size * dtype.size
+    return replace(
+        needs,
+        weights=needs.weights + drafter.loaded_size(dtype),
+        fixed_state=needs.fixed_state + fixed + 2 * LONG_BACKLOG * tapped,
+        kv_per_token=needs.kv_per_token + growth,
+        scratch_per_token=needs.scratch_per_token + 2 * tapped // _IN_FLIGHT,
     )

@@ -7,6 +7,8 @@ from functools import cache, partial
 
 import mlx.core as mx
 
+from mlx_qnext.checkpoint.block_draft.build import build_drafter
+from mlx_qnext.checkpoint.block_draft.folder import DraftCheckpoint, open_drafter
 from mlx_qnext.checkpoint.builder import Builder
 from mlx_qnext.checkpoint.folder import Checkpoint, open_checkpoint
 from mlx_qnext.checkpoint.hub import locate
@@ -25,7 +27,7 @@ from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.engine import process
 from mlx_qnext.engine.defaults import Defaults, read_defaults
 from mlx_qnext.engine.draft_policy import DraftPolicy, FixedLength
-from mlx_qnext.engine.footprint import Footprint, estimate
+from mlx_qnext.engine.footprint import Footprint, estimate, with_drafter
 from mlx_qnext.engine.memory import MemoryPlan, useful_context
 from mlx_qnext.engine.migrations import mlx_lm_identity
 from mlx_qnext.engine.multimodal import MultimodalProcessor
@@ -37,6 +39,7 @@ from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import make_kernels
+from mlx_qnext.model.draft_model import DraftModel
 from mlx_qnext.model.mlx_lm_fallback import MlxLmModel
 from mlx_qnext.offload.expert_cache import ExpertCache
 from mlx_qnext.offload.expert_files import ExpertFiles
@@ -76,12 +79,23 @@ class NativePlan:
     mtp: Weights | None = None
     no_mtp: str | None = None
     offload: tuple[ExpertFiles, int] | None = None
+    drafter: DraftCheckpoint | None = None  # In place of `mtp`.
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a useful context fits beside all the weights."""
+        return self.memory.longest_context >= useful_context(self.checkpoint.config.context_length)
 
     def estimated(self) -> "NativePlan":
-        """With the footprint of its present checkpoint and MTP head."""
+        """With the footprint of its present checkpoint, and its MTP head or drafter."""
         fused = self.options.kernels == "auto" and bool(gpu_backend())
         needs = estimate(self.checkpoint, self.dtype, self.options.kv_bits, self.mtp, fused)
+        needs = with_drafter(needs, self.drafter, self.dtype) if self.drafter else needs
         return replace(self, memory=replace(self.memory, footprint=needs))
+
+    def drafting_with(self, draft: PathLike) -> "NativePlan":
+        drafter = open_drafter(draft, self.source.name, self.checkpoint.config)
+        return replace(self, drafter=drafter).estimated()
 
     def builder(self) -> Builder:
         kernels = make_kernels(self.options.kernels == "auto")
@@ -144,14 +158,16 @@ def fit_to_budget(
     `spare_mtp` names a head that nobody asked for. Like the checkpoint's own, it may be left out.
     """
     if isinstance(plan, MlxLmPlan):
-        if options.kv_bits or options.draft_length or options.mtp:
+        if options.kv_bits or options.draft_length or options.mtp or options.drafter is not None:
             raise QNextError(
                 f"{plan.reason}, so this model runs through mlx-lm. "
-                "Leave out kv_bits, mtp and a speculate depth, which need our own graph."
+                "Leave out kv_bits, mtp, draft and a speculate depth, which need our own graph."
             )
         plan.memory.require_loadable(0)
         return plan
-    if options.draft_length != 0:
+    if options.drafter is not None:
+        plan = plan.drafting_with(options.drafter)
+    elif options.draft_length != 0 and not plan.drafter:
         plan = _with_mtp(plan, options.mtp, spare_mtp)
     if offload := plan_offload(plan.checkpoint, plan.memory, plan.dtype):
         memory = plan.memory.with_weights(offload[1] - offload[0].nbytes)
@@ -176,16 +192,20 @@ def build(plan: LoadPlan) -> LoadedModel:
         plan = replace(plan, memory=plan.memory.with_weights(experts.nbytes - plan.offload[1]))
         if plan.options.memory is None:
             _warn_of_offload(plan.memory, experts)
-    model, mtp, speculator = checkpoint.architecture.build(builder), None, None
+    builder.taps = plan.drafter.config.taps if plan.drafter else ()
+    model, speculator = checkpoint.architecture.build(builder), None
     if model.kernels.runner:
         model.check_kernels()
+    draft_model: DraftModel | None = None
+    if plan.drafter:
+        draft_model = build_drafter(plan.drafter, model)
     if plan.mtp:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
         drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
-        mtp = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        draft_model = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:
         policy = FixedLength(length) if length else DraftPolicy()
-        speculator = Speculator(model, policy, mtp, plan.no_mtp)
+        speculator = Speculator(model, policy, draft_model, plan.no_mtp)
     state_settings = [plan.source.settings, str(plan.dtype), plan.options.kv_bits]
     earlier = partial(mlx_lm_identity, plan.source, plan.options, plan.adapter, model.config.rope)
     return replace(
@@ -212,6 +232,8 @@ def assemble(plan: LoadPlan, runner: ModelRunner) -> LoadedModel:
     template = ChatTemplate.from_folder(source.folder, tokenizer)
     adapter = plan.adapter and plan.adapter.name
     loading = {"dtype": options.dtype, "kv_bits": options.kv_bits, "adapter": adapter}
+    if isinstance(plan, NativePlan) and plan.drafter:
+        loading["draft"] = plan.drafter.source.name
     session = Session([], {}, source.name, {key: x for key, x in loading.items() if x})
     defaults = read_defaults(source.folder, source.settings)
     return LoadedModel(
@@ -240,8 +262,7 @@ def _with_mtp(plan: NativePlan, named: PathLike | None, spare: PathLike | None) 
     except NoMtpHead as reason:
         return replace(plan, no_mtp=str(reason))
     drafting = replace(plan, mtp=weights).estimated()
-    is_short = drafting.memory.longest_context < useful_context(checkpoint.config.context_length)
-    if is_short and named is None:
+    if named is None and not drafting.has_room:
         return replace(plan, no_mtp="the memory budget has no room for it")
     return drafting
 

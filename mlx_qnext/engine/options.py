@@ -114,6 +114,9 @@ class ModelOptions:
 class LoadOptions(ModelOptions):
     speculate: bool | int = option(True, bool, "Draft tokens, where that is faster.")
     mtp: PathLike | None = option(None, str, "A folder or name with the MTP head to use.")
+    draft: PathLike | None = option(
+        None, str, "A folder or name with a DFlash, DFlash 2 or DSpark drafter, or off."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,6 +124,22 @@ class LoadOptions(ModelOptions):
             raise QNextError(
                 "An MTP head is of use only in speculation. Leave out mtp, or speculate."
             )
+        if self.drafter is not None and self.draft_length == 0:
+            raise QNextError(
+                "A drafter is of use only in speculation. Leave out draft, or speculate."
+            )
+        if self.drafter is not None and self.mtp is not None:
+            raise QNextError("A drafter takes the MTP head's place. Leave out draft or mtp.")
+
+    @property
+    def drafter(self) -> PathLike | None:
+        """The block drafter that `draft` names. "off" also keeps a command from choosing one."""
+        return None if self.draft == "off" else self.draft
+
+    @property
+    def leaves_drafter_open(self) -> bool:
+        """It speculates, and names neither a block drafter nor an MTP head."""
+        return self.drafter is None and self.mtp is None and self.draft_length != 0
 
     @property
     def draft_length(self) -> int | None:

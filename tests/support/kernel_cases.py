@@ -6,7 +6,15 @@ Lengths of 1, 7 and 8 matter, because Metal moves inputs of under 8 elements to 
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.kernels import attention, decode_attention, gated_delta, matmul, moe, pointwise
+from mlx_qnext.kernels import (
+    attention,
+    block_draft,
+    decode_attention,
+    gated_delta,
+    matmul,
+    moe,
+    pointwise,
+)
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
@@ -102,6 +110,25 @@ def attention_merge(draw, *sizes):
     return *decode_attention.ATTENTION_PARTS.reference(*attention_parts(draw, *sizes)), draw.dtype
 
 
+def slide_window(draw, counts, fresh, heads, window, block, dim):
+    rows = len(counts)
+    keys, values = (draw(rows, heads, window + block, dim) for _ in range(2))
+    new = [draw(rows, 2 * heads, length, dim) for length in (fresh, block)]
+    return keys, values, new[0], mx.array(counts), new[1]
+
+
+def dynamic_conv(draw, rows, tokens, width, taps, group, side):
+    dynamic = draw(rows, tokens, 2 * taps * width // group)
+    return draw(rows, tokens, width), dynamic, draw.wide(2, taps, width), side
+
+
+def select_path(draw, rows, length, count, rank, vocab=50):
+    anchors = mx.array(draw.random.randint(vocab, size=rows), mx.int32)
+    candidates = mx.array(draw.random.randint(vocab, size=(rows, length, count)), mx.uint32)
+    links = draw(rows, length, rank), draw(vocab, rank), draw(vocab, rank)
+    return anchors, candidates, rank**0.5 * draw.wide(rows, length, count), *links
+
+
 CONTEXTS = [((300,), 4, (6, 1, 256), 64), ((3, 9, 4, 130, 5, 6, 7, 8), 3, (4, 2, 32), 32)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
@@ -141,6 +168,13 @@ _SIZES = [
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
     (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 32, 4, 64), (1, 512, 32, 4, 32)]),
     (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 32, 4, 128)]),
+    (
+        block_draft.SLIDE_WINDOW,
+        slide_window,
+        [((0, 8, 3), 8, 2, 30, 8, 128), ((9,), 9, 1, 5, 3, 8)],
+    ),
+    (block_draft.DYNAMIC_CONV, dynamic_conv, [(1, 8, 5120, 2, 16, 0), (2, 3, 300, 3, 4, 1)]),
+    (block_draft.SELECT_PATH, select_path, [(1, 7, 16, 256), (8, 2, 3, 20), (1, 1, 5, 7)]),
     (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]

@@ -54,12 +54,18 @@ def build_drafter(checkpoint: DraftCheckpoint, model: Model) -> BlockDrafter:
         config, builder.linear("fc"), context_gain, builder.merge(keys_values), key_gains
     )
     frequencies, gain = mx.array(config.body.rope.frequencies()), builder.vector("norm.weight")
-    network = DraftNetwork(config, model.kernels, model.embedding, encoder, layers, gain, frequencies)
+    network = DraftNetwork(
+        config, model.kernels, model.embedding, encoder, layers, gain, frequencies
+    )
     head = _head(builder, model)
     builder.pending.append(key_gains)
     builder.finish()
-    settings = [checkpoint.source.settings, checkpoint.quant]
-    return BlockDrafter(network, head, dtype, partial(identity.digest, settings))
+    drafter = BlockDrafter(
+        network, head, dtype, partial(identity.digest, checkpoint.source.settings)
+    )
+    if model.kernels.runner:
+        drafter.check_kernels()
+    return drafter
 
 
 def _layer(builder: _DraftBuilder, name: str, inputs: list[Linear]) -> DraftLayer:
@@ -105,6 +111,8 @@ def _tokens(checkpoint: DraftCheckpoint) -> mx.array | None:
     mx.eval(offsets := checkpoint.token_offsets.array)
     tokens = mx.arange(len(offsets)) + offsets.astype(mx.int32)
     if tokens.min() < 0 or tokens.max() >= checkpoint.config.body.vocab_size:
-        name = checkpoint.source.name
-        raise QNextError(f"The tensor d2t of {name} leads outside the vocabulary. Download it again.")
+        raise QNextError(
+            f"The tensor d2t of {checkpoint.source.name} leads outside the vocabulary. "
+            "Download the drafter again."
+        )
     return tokens

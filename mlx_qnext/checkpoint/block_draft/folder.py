@@ -49,23 +49,24 @@ class DraftCheckpoint:
     config: DraftConfig
     weights: Weights
     token_offsets: Stored | None = None
-    quant: QuantConfig | None = FOUR_BITS
 
     def quant_at_load(self, name: str) -> QuantConfig | None:
         """How loading quantizes a tensor, if it does."""
-        spec, quant = self.weights.table[name], self.quant
+        spec = self.weights.table[name]
         is_plain_matrix = spec.quantizable and not self.weights[name].quant
-        fits = quant and spec.shape[-1] % quant["group_size"] == 0
-        return quant if is_plain_matrix and fits and name not in CODEBOOKS else None
+        fits = spec.shape[-1] % FOUR_BITS["group_size"] == 0
+        return FOUR_BITS if is_plain_matrix and fits and name not in CODEBOOKS else None
 
     def loaded_size(self, dtype: mx.Dtype) -> int:
         """In bytes. Key and value matrices count twice: for the block, and for the context."""
         total = 0.0
         for name, spec in self.weights.table.items():
+            quant = self.weights[name].quant or self.quant_at_load(name)
             size = float(dtype.size)
-            if name not in CODEBOOKS and (q := self.weights[name].quant or self.quant_at_load(name)):
-                size = q["bits"] / 8 + 2 * dtype.size / q["group_size"]
-            total += math.prod(spec.shape) * size * (2 if "k_proj" in name or "v_proj" in name else 1)
+            if quant and name not in CODEBOOKS:
+                size = quant["bits"] / 8 + 2 * dtype.size / quant["group_size"]
+            copies = 2 if "k_proj" in name or "v_proj" in name else 1
+            total += copies * math.prod(spec.shape) * size
         return int(total)
 
 
