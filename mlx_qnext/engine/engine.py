@@ -195,6 +195,7 @@ class DirectEngine:
         """Empty the prefix cache, so that the next prompt is prefilled from its start."""
         with self._locked():
             self.scheduler.prefix_cache.clear()
+            self._inputs.template.token_cache.clear()
             mx.clear_cache()
 
     def session(self, messages: Messages, options: Mapping[str, Any]) -> Session:
@@ -256,6 +257,7 @@ class DirectEngine:
         """The work of `close`, which holds the lock. It may be called again."""
         self.scheduler.close()
         self._sequences.clear()
+        self._inputs.template.token_cache.clear()
         self._store, self.experts = StateStore(), None
         gc.collect()
         settle_memory(self._options)

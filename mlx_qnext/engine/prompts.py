@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from mlx_qnext.engine.multimodal import MultimodalInputs, MultimodalProcessor
@@ -10,7 +11,7 @@ from mlx_qnext.media.clip import Check, Clip
 from mlx_qnext.text.messages import take_media
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
-from mlx_qnext.text.turns import turn_points
+from mlx_qnext.text.turns import TurnFinder
 from mlx_qnext.util.numbers import checked_number
 
 
@@ -44,7 +45,8 @@ class InputProcessor:
         if media and self.multimodal is None:
             raise _no_tower(media[0][0])
         prompt = self.template.encode(messages, **options, limit=limit)
-        tokens = self._valid(prompt.tokens)
+        is_valid = prompt.tokens and self.tokenizer.size <= self.vocab_size
+        tokens = prompt.tokens if is_valid else self._valid(prompt.tokens)
         if not (media and self.multimodal):
             return Prompt(tokens, prompt.thinking)
         limit = self.context_length or 0
@@ -58,7 +60,7 @@ class InputProcessor:
         return self.multimodal.reader.read(kind, source, max_pixels, check)
 
     def with_turns(self, prompt: Prompt) -> Prompt:
-        turns = turn_points(prompt.tokens, self.tokenizer, self.stop_tokens)
+        turns = self._turns.points(prompt.tokens)
         after_images = [prompt.multimodal.end] if prompt.multimodal else []
         return replace(prompt, turns=sorted({*turns, *after_images}))
 
@@ -92,6 +94,10 @@ class InputProcessor:
                 f"This needs {tokens:,} tokens of context, and the model has {limit:,}. "
                 "Shorten the prompt, or start a new conversation."
             )
+
+    @cached_property
+    def _turns(self) -> TurnFinder:
+        return TurnFinder(self.tokenizer, self.stop_tokens)
 
     def _valid(self, tokens: Iterable[Any]) -> list[int]:
         last = self.vocab_size - 1

@@ -44,14 +44,14 @@ class Escaper:
         return escaped
 
     def data(self, value: Any) -> Any:
+        if isinstance(value, str):
+            # Templates put names and keys between angle brackets, which could complete a token.
+            if _STRUCTURE.fullmatch(value) or not self._start.search(framed := f"<{value}>"):
+                return value
+            return self._start.sub(lambda match: match[0] + self.mark, framed)[1:-1]
         if isinstance(value, dict):
             return {self.data(key): self.data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.data(item) for item in value]
-        if not isinstance(value, str) or _STRUCTURE.fullmatch(value):
-            return value
-        # Templates put names and keys between angle brackets, which could complete a token.
-        return self._start.sub(lambda match: match[0] + self.mark, f"<{value}>")[1:-1]
+        return [self.data(item) for item in value] if isinstance(value, list) else value
 
 
 def _inline_thought(content: str) -> tuple[str, ...] | None:
@@ -60,6 +60,8 @@ def _inline_thought(content: str) -> tuple[str, ...] | None:
     The opening tag may have been part of the prompt. The closing tag then counts only on a line
     of its own, outside any code block.
     """
+    if "</think>" not in content:
+        return None
     if match := _OPENED_THOUGHT.match(content):
         return match.groups()
     end = next((m for m in _CODE_BLOCK_OR_END.finditer(content) if not m["fence"]), None)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from mlx_qnext.errors import QNextError
 from mlx_qnext.text.escaping import Escaper, new_mark
 from mlx_qnext.text.messages import Json, normalize_messages, normalize_tools
+from mlx_qnext.text.token_cache import TokenCache
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.util.files import read_json, read_text
 
@@ -30,6 +31,12 @@ class ChatTemplate:
         self._sources = sources
         self._tokenizer = tokenizer
         self._compiled: dict[str, Template] = {}
+        separators = [
+            text
+            for token, text in tokenizer.control_tokens.items()
+            if token in tokenizer.stop_tokens or any(text in source for source in sources.values())
+        ]
+        self.token_cache = TokenCache(tokenizer, separators)
 
     @classmethod
     def from_folder(cls, folder: Path, tokenizer: Tokenizer) -> Self:
@@ -78,8 +85,7 @@ class ChatTemplate:
             raise QNextError("The messages or tools are nested too deeply. Flatten them.") from None
         prompt = self._unfinished_prompt if continue_final_message else self._prompt
         text = prompt(chat, definitions, options)
-        self._tokenizer.check_length(text.replace(escaper.mark, ""), limit)
-        return ChatPrompt(self._tokenizer.encode_marked(text, escaper.mark), _opens_thought(text))
+        return ChatPrompt(self.token_cache.encode(text, escaper.mark, limit), _opens_thought(text))
 
     def _unfinished_prompt(
         self, messages: list[Json], tools: list[Json] | None, options: Json

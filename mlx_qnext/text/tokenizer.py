@@ -25,6 +25,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         added = backend.get_added_tokens_decoder()
+        self._added = list(added.values())
         self.size: int = max(backend.get_vocab_size(False), max(added, default=-1) + 1)
         self.named_tokens = _named_tokens(config)
         self.control_tokens: dict[int, str] = {
@@ -72,22 +73,23 @@ class Tokenizer:
         tokens = self.encode(text)
         return tokens if tokens[: len(start)] == start else start + tokens
 
-    def encode_marked(self, text: str, mark: str) -> list[int]:
-        """Encode `text` less every `mark`. A control token broken by a mark stays ordinary text."""
-        encoding = self._encode(text)
-        if mark not in text:
-            return encoding.ids
-        ids = encoding.ids
-        controls = [i for i, token in enumerate(ids) if token in self.control_tokens]
-        tokens: list[int] = []
-        first = start = 0
-        for i in [*controls, len(ids)]:
-            stop, after = encoding.token_to_chars(i) or (len(text), len(text))
-            run = text[start:stop]
-            tokens += self._encode_plain(run.replace(mark, "")) if mark in run else ids[first:i]
-            tokens += ids[i : i + 1]
-            first, start = i + 1, after
-        return tokens
+    def encode_marked(self, texts: list[str], mark: str) -> list[list[int]]:
+        """Encode each text less every `mark`. A control token broken by one stays ordinary text."""
+        encodings = self._backend.encode_batch([*map(_checked, texts)], add_special_tokens=False)
+        return [self._unmarked(*each, mark) for each in zip(texts, encodings, strict=True)]
+
+    def always_splits(self, control_token: str) -> bool:
+        """Whether text that is cut just before this token always encodes as it does whole."""
+        own = next(token for token in self._added if token.content == control_token)
+        if own.normalized or own.lstrip or own.single_word or not _MARKUP.fullmatch(own.content):
+            return False
+        # Another added token, or this one, must not be able to match across the cut or from it.
+        return not any(
+            control_token.startswith(token.content[i:]) or token.content.startswith(own.content, i)
+            for token in self._added
+            for i, character in enumerate(token.content)
+            if character == control_token[0] and (i or token is not own)
+        )
 
     def check_length(self, text: str, limit: int | None) -> None:
         """Refuse a text that is far over `limit` tokens, after tokenizing little more than that."""
@@ -120,6 +122,21 @@ class Tokenizer:
     def _encode(self, text: str) -> tokenizers.Encoding:
         """Unlike the library's `encode`, its `encode_batch` releases the GIL."""
         return self._backend.encode_batch([_checked(text)], add_special_tokens=False)[0]
+
+    def _unmarked(self, text: str, encoding: tokenizers.Encoding, mark: str) -> list[int]:
+        if mark not in text:
+            return encoding.ids
+        ids = encoding.ids
+        controls = [i for i, token in enumerate(ids) if token in self.control_tokens]
+        tokens: list[int] = []
+        first = start = 0
+        for i in [*controls, len(ids)]:
+            stop, after = encoding.token_to_chars(i) or (len(text), len(text))
+            run = text[start:stop]
+            tokens += self._encode_plain(run.replace(mark, "")) if mark in run else ids[first:i]
+            tokens += ids[i : i + 1]
+            first, start = i + 1, after
+        return tokens
 
     def _encode_plain(self, text: str) -> list[int]:
         tokens: list[int] = []

@@ -118,7 +118,7 @@ def test_invalid_bytes_are_not_held_back():
 
 def test_a_marked_token_stays_text_even_if_the_vocabulary_holds_it():
     tokenizer = Tokenizer(SENTENCEPIECE, {})
-    tokens = tokenizer.encode_marked("a <#/s> b</s>", "#")
+    (tokens,) = tokenizer.encode_marked(["a <#/s> b</s>"], "#")
     assert tokens.count(2) == 1
     assert tokenizer.decode(tokens) == "a </s> b</s>"
 
