@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import time
 from collections import Counter
 
 import pytest
@@ -10,6 +11,7 @@ from mlx.utils import tree_flatten
 
 import mlx_qnext as qn
 from tests.support import tiny
+from tests.support.hub import serving
 
 # Some GPUs would otherwise multiply float32 with ten bits of precision.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -93,6 +95,21 @@ def hub_cache(tmp_path, monkeypatch):
         return snapshot
 
     return add
+
+
+@pytest.fixture
+def mock_hub(hub_cache, monkeypatch):
+    """A hub on loopback, with an empty cache. Nothing sleeps: `waits` has the seconds instead."""
+    with serving() as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", "hf_mock")
+        monkeypatch.setattr(time, "sleep", hub.waits.append)
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -1,122 +1,203 @@
 """Resolves a model's name to a folder on disk, and downloads it from Hugging Face if need be."""
 
+import glob
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
+from mlx_qnext.checkpoint import preflight
 from mlx_qnext.checkpoint.config import read_config
-from mlx_qnext.checkpoint.tensors import indexed_names, weight_files
-from mlx_qnext.errors import QNextError, first_line
+from mlx_qnext.checkpoint.hub_cache import (
+    CachedCopy,
+    HubName,
+    cached_copy,
+    cached_file,
+    small_names,
+)
+from mlx_qnext.checkpoint.hub_requests import HubError, ask
+from mlx_qnext.checkpoint.tensors import weight_names
+from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path
+
+T = TypeVar("T")
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 DEMO_NOTICE = "demo is a toy model for trying the install. It knows only a few phrases."
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*", "README.md"]
-_WEIGHT_FILES = ["model*.safetensors", "mtp.safetensors"]
+_LEAST_TIMEOUT = 20  # Seconds.
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
-    """The folder of a path, of `demo`, or of a hub name, which is downloaded if need be."""
+@dataclass(frozen=True)
+class HubModel:
+    """One commit of a model on the hub. `files` has the size of each file, by its relative path."""
+
+    name: HubName
+    commit: str
+    files: dict[str, int]
+
+    @classmethod
+    def find(cls, name: HubName, commit: str | None = None) -> "HubModel":
+        """Ask the hub for `commit`, or else for the name's newest. Nothing is downloaded."""
+        from huggingface_hub import HfApi, constants
+
+        request = partial(
+            HfApi().model_info,
+            name.repository,
+            revision=commit or name.revision,
+            files_metadata=True,
+            timeout=max(_LEAST_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT),
+        )
+        info = ask(request, f"There is no folder {name}, and Hugging Face did not deliver it")
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+        files = {file: sizes[name.in_repository(file)] for file in name.own_files(sizes)}
+        if name.subfolder and not files:
+            whole = replace(name, subfolder="")
+            cls(whole, str(info.sha), sizes)._check_files()  # It may name the right subfolders.
+            raise QNextError(f"{whole} has no folder {name.subfolder}. Leave that part out.")
+        return cls(name, str(info.sha), files)
+
+    def checked_folder(self, as_mtp: bool = False) -> Path:
+        """Download everything but the weights, and refuse a model that could not be loaded."""
+        self._check_files()
+        settings = read_config(folder := self.fetch(small_names(self.files)))
+        if not as_mtp:
+            preflight.refuse_mtp_head(self.name, settings)
+        if not preflight.is_mtp_head(settings):
+            preflight.check_settings(self.name, settings)
+            if "tokenizer.json" not in self.files:
+                raise QNextError(f"{self.name} has no tokenizer.json. Use a release that has one.")
+        weights = weight_names(folder, self.files) or ["model.safetensors"]
+        if absent := [file for file in weights if file not in self.files]:
+            raise QNextError(f"{self.name} lacks {absent[0]} on the hub. Use another release.")
+        return folder
+
+    def fetch(self, files: Iterable[str]) -> Path:
+        """Download `files` into the cache, and return the model's folder there."""
+        from huggingface_hub import snapshot_download
+
+        patterns = [glob.escape(self.name.in_repository(file)) for file in files]
+        return Path(self._ask(snapshot_download, allow_patterns=patterns), self.name.subfolder)
+
+    def fetch_into(self, folder: Path, file: str) -> Path:
+        """Download one file somewhere under `folder`, instead of into the cache."""
+        from huggingface_hub import hf_hub_download
+
+        return Path(self._ask(hf_hub_download, self.name.in_repository(file), local_dir=folder))
+
+    def header(self, file: str) -> dict[str, Any]:
+        """The `TensorInfo` of each tensor in a safetensors file, which is not downloaded."""
+        from huggingface_hub import HfApi
+
+        read = HfApi().parse_safetensors_file_metadata
+        return self._ask(read, self.name.in_repository(file)).tensors
+
+    def _check_files(self) -> None:
+        name = self.name
+        preflight.check_files(
+            name, self.files, lambda folder: replace(name, subfolder=name.in_repository(folder))
+        )
+
+    def _ask(self, call: Callable[..., T], *arguments: str, **options: object) -> T:
+        request = partial(call, self.name.repository, *arguments, revision=self.commit, **options)
+        return ask(request, f"Hugging Face did not deliver {self.name}")
+
+
+def locate(model: str | os.PathLike[str], as_mtp: bool = False) -> Path:
+    """The folder of a path, of `demo`, or of a hub name, which is downloaded if need be.
+
+    Only with `as_mtp` may the download be an MTP head alone.
+    """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
         raise QNextError(f"Name a model folder, a Hugging Face model or 'demo', not {model!r}.")
     path = user_path(model)
     if model == DEMO and not (path / "config.json").exists():
         return DEMO_FOLDER
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
+        if not os.path.exists(path / "config.json"):  # noqa: PTH110
+            inside = [*glob.glob("*", root_dir=path), *glob.glob("*/*", root_dir=path)]  # noqa: PTH207
+            preflight.check_files(path, inside, path.joinpath)
         return path
     if os.path.lexists(path):
-        kind = "a GGUF file, which mlx-qnext does not read" if path.suffix == ".gguf" else "a file"
-        raise QNextError(f"{path} is {kind}. Name a folder with config.json and safetensors files.")
-    if name := hub_name(model):
-        return cached_folder(name) or _download(name)
+        if path.suffix == ".gguf":
+            raise QNextError(
+                f"{path} is a GGUF file, which mlx-qnext does not read. {preflight.GGUF_REMEDY}"
+            )
+        raise QNextError(f"{path} is a file. Name a folder with config.json and safetensors files.")
+    if name := HubName.parse(model):
+        copy = cached_copy(name)
+        return _completed(name, copy, as_mtp) if copy else download(name, as_mtp)
+    repository, _, tag = os.fspath(model).partition(":")
+    if tag and HubName.parse(repository):
+        raise QNextError(
+            f"The tag :{tag} picks a GGUF file, which mlx-qnext does not read. "
+            f"{preflight.GGUF_REMEDY} A branch or a commit goes after an @."
+        )
     raise QNextError(
         f"There is no folder {path}. Name a model folder, a Hugging Face model such as "
         "Qwen/Qwen3.5-4B, or 'demo'."
     )
 
 
-def hub_name(model: object) -> str | None:
-    """`model`, if it has the form of a repository's name and is not a path on this disk."""
-    is_name = isinstance(model, str) and _HUB_NAME.fullmatch(model) and not os.path.lexists(model)
-    return str(model) if is_name else None
+def download(name: HubName, as_mtp: bool = False) -> Path:
+    """Download the name's newest commit, less the files that the cache already has."""
+    folder = _download_commit(HubModel.find(name), as_mtp)
+    _move_branch(name)
+    return folder
 
 
-def small_files(name: str) -> Path:
-    """Download everything but the weights, and return the cache's folder."""
-    return _fetch(name, _SMALL_FILES)
+def download_size(model: str) -> int:
+    """The bytes of a model's small files and of the safetensors files beside them."""
+    files = HubModel.find(HubName.parse(model) or HubName(model)).files
+    weights = [file for file in files if file.endswith(".safetensors") and "/" not in file]
+    return sum(files[file] for file in (*small_names(files), *weights))
 
 
-def small_repository(name: str, config: str, weights: list[str]) -> Path:
+def cached_folder(model: str) -> Path | None:
+    """The cached copy, if it can be loaded without the network."""
+    copy = (name := HubName.parse(model)) and cached_copy(name)
+    return copy.folder if copy else None
+
+
+def small_repository(name: HubName, config: str, weights: list[str]) -> Path:
     """The cache's folder with `config` and whichever of `weights` the repository has."""
-    from huggingface_hub import try_to_load_from_cache
+    cached = cached_file(name, config)
+    if cached and any(cached.with_name(file).exists() for file in weights):
+        return cached.parent
+    model = HubModel.find(name)
+    if config not in model.files:
+        raise QNextError(f"{name} has no {config}. Name a repository or a subfolder that has one.")
+    folder = model.fetch([config, *weights])
+    _move_branch(name)
+    return folder
 
-    with suppress(ValueError):
-        cached = try_to_load_from_cache(name, config)
-        if isinstance(cached, str) and any(Path(cached).with_name(x).exists() for x in weights):
-            return Path(cached).parent
-    return _fetch(name, [config, *weights])
 
-
-def cached_folder(name: str) -> Path | None:
-    """The cached copy, if it has all of its weights. This does not use the network."""
-    from huggingface_hub import try_to_load_from_cache
-
+def _completed(name: HubName, copy: CachedCopy, as_mtp: bool) -> Path:
+    """Fetch what `copy` lacks. If the hub does not deliver that, the copy serves as it is."""
+    commit = name.commit_of(copy.folder)
     try:
-        config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        weight_files(folder)
-        is_mtp = read_config(folder)["model_type"].endswith("_mtp")
-    except (QNextError, ValueError):
-        return None
-    return folder if is_mtp or (folder / "tokenizer.json").exists() else None
+        if not copy.is_current:
+            return download(name, as_mtp)
+        if copy.missing != []:
+            return _download_commit(HubModel.find(name, commit), as_mtp)
+    except HubError as error:
+        if copy.missing or not copy.is_current:
+            lack = f" without {', '.join(copy.missing)}" if copy.missing else ""
+            warnings.warn(f"Using the cached commit {commit[:7]}{lack}. {error}", stacklevel=3)
+    return copy.folder
 
 
-def cached_names() -> list[str]:
-    """The models in the cache, most recently changed first."""
-    from huggingface_hub import constants
-
-    folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*--*"), key=os.path.getmtime)
-    return ["/".join(folder.name.split("--", 2)[1:]) for folder in reversed(folders)]
+def _download_commit(model: HubModel, as_mtp: bool) -> Path:
+    return model.fetch(weight_names(model.checked_folder(as_mtp), model.files))
 
 
-def download_size(name: str) -> int:
+def _move_branch(name: HubName) -> None:
+    """This follows a download, so that until it is whole the name finds any earlier copy."""
     from huggingface_hub import HfApi
 
-    with delivering(name):
-        files = HfApi().model_info(name, files_metadata=True, timeout=20).siblings or []
-    return sum(file.size or 0 for file in files if "/" not in file.rfilename)
-
-
-def _download(name: str) -> Path:
-    # The small files come first, so that complete weights imply a complete model, and so that a
-    # repository without a model is refused before the long download.
-    folder = small_files(name)
-    read_config(folder)
-    return _fetch(name, [*_SMALL_FILES, *_WEIGHT_FILES, *indexed_names(folder)])
-
-
-def _fetch(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with delivering(name):
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-
-
-@contextmanager
-def delivering(name: str) -> Iterator[None]:
-    """Turn a failed request for the repository `name` into a QNextError."""
-    try:
-        yield
-    except Exception as error:  # The hub's errors and its HTTP client's have no common base.
-        raise QNextError(
-            f"There is no folder {name}, and Hugging Face did not deliver a model of that name "
-            f"({first_line(error)}). Check the name and the connection; "
-            "a gated model needs `hf auth login`."
-        ) from error
+    request = partial(HfApi().resolve_revision, name.repository, revision=name.revision)
+    ask(request, f"Hugging Face did not deliver {name}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_qnext.checkpoint import hub
+from mlx_qnext.checkpoint.hub_cache import HubName
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_file
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import read_json, user_path
@@ -148,9 +149,10 @@ def open_adapter(source: str | os.PathLike[str]) -> Adapter:
     """Open an adapter's folder, a file in that folder, or a hub name. No tensor data is read."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source).strip():
         raise QNextError(f"Name an adapter's folder or Hugging Face name, not {source!r}.")
-    name = hub.hub_name(source)
-    path = hub.small_repository(name, CONFIG_FILE, [MLX_LM_FILE, PEFT_FILE]) if name else None
-    path = path or user_path(source)
+    path, name = user_path(source), None
+    if on_hub := HubName.parse(source):
+        path = hub.small_repository(on_hub, CONFIG_FILE, [MLX_LM_FILE, PEFT_FILE])
+        name = str(on_hub)
     if not os.path.exists(path):  # noqa: PTH110 (Path's raises for a name that is too long)
         raise QNextError(f"There is no adapter {path}. Name the folder that holds {CONFIG_FILE}.")
     folder = path if path.is_dir() else path.parent

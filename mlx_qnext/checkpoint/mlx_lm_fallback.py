@@ -16,6 +16,7 @@ from mlx_qnext.checkpoint.folder import Checkpoint, open_checkpoint
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.lora import Adapter, PeftSettings
 from mlx_qnext.checkpoint.lora_weights import adapt_module, adapted
+from mlx_qnext.checkpoint.preflight import refuse_own_code
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.mlx_lm_fallback import MlxLmModel
@@ -53,10 +54,7 @@ def open_native(
 def open_module(folder: Path, settings: Settings) -> tuple[Any, Settings]:
     """mlx-lm's module, with no data read, and the config as mlx-lm completed it."""
     open_stored(folder)  # Its errors for a missing or damaged file are clearer than mlx-lm's.
-    if "model_file" in settings:
-        raise QNextError(
-            f"{folder} needs its own Python code, which mlx-qnext never runs. Use another model."
-        )
+    refuse_own_code(folder, settings)
     from mlx_lm.utils import load_model
 
     try:

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from mlx_qnext.checkpoint.config import Settings, read_config
 from mlx_qnext.checkpoint.hub import locate
+from mlx_qnext.checkpoint.preflight import refuse_mtp_head
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored, weight_files
-from mlx_qnext.errors import ModelError, QNextError
+from mlx_qnext.errors import ModelError
 from mlx_qnext.util.files import user_path
 
 
@@ -26,8 +27,7 @@ class Source:
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Source":
         settings = read_config(folder := locate(model))
-        if settings["model_type"].endswith("_mtp"):
-            raise QNextError(f"{model} is only an MTP head. Name its model, and give this as mtp.")
+        refuse_mtp_head(model, settings)
         name = str(folder.resolve() if folder == user_path(model) else model)
         stamps = {file: _stamp(file) for file in weight_files(folder.resolve())}
         return cls(name, folder.absolute(), settings, partial(_reopen, folder.resolve(), stamps))

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import resource
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,7 @@ TYPE_NAMES = {
     mx.int64: "I64",
     mx.bool_: "BOOL",
 }
+_USUAL_NAME = re.compile(r"model[^/]*\.safetensors")
 _SHARD_NUMBER = re.compile(r"(\d+)-of-(\d+)")
 
 
@@ -44,23 +45,33 @@ def indexed_names(folder: Path) -> list[str]:
     return sorted({Path(str(x)).name for x in index.values()}) if isinstance(index, dict) else []
 
 
+def weight_names(folder: Path, present: Collection[str]) -> list[str]:
+    """The files that the index names; if it is absent or stale, every `model*.safetensors`.
+
+    `present` has the relative paths of the folder's files, on the disk or still on the hub. Only
+    the folder's JSON files are read. A shard that is needed is named even if it is not present.
+    """
+    names = indexed_names(folder)
+    if not names or not all(name in present for name in names):
+        names = sorted(filter(_USUAL_NAME.fullmatch, present)) or names
+    if names:
+        names += [*_other_shards(names[0]), *{MTP_FILE}.intersection(present)]
+    return list(dict.fromkeys(names))
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """The files that the index names; if it is absent or stale, every `model*.safetensors`."""
-    files = [folder / name for name in indexed_names(folder)]
-    if not files or not all(file.is_file() for file in files):
-        files = sorted(folder.glob("model*.safetensors")) or files
-    if not files:
+    names = weight_names(folder, {file.name for file in folder.iterdir() if file.is_file()})
+    if not (files := [folder / name for name in names]):
         found = next((f for f in folder.iterdir() if f.suffix in (".gguf", ".bin", ".pt")), None)
         other = f" {found.name} is in a format that mlx-qnext does not read." if found else ""
         raise QNextError(
             f"{folder} has no model*.safetensors files.{other} "
             "Use a Hugging Face or MLX checkpoint in safetensors."
         )
-    for file in [*files, *_other_shards(files[0])]:
+    for file in files:
         if not file.is_file():
             raise QNextError(f"{file} is missing. Download or convert the model again.")
-    mtp = folder / MTP_FILE
-    return [*files, mtp] if mtp.exists() and mtp not in files else files
+    return files
 
 
 def open_stored(folder: Path) -> StoredTensors:
@@ -109,14 +120,14 @@ def allow_open_files(wanted: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _other_shards(first: Path) -> list[Path]:
+def _other_shards(first: str) -> list[str]:
     """Every file in the series that a name like `model-00001-of-00004` belongs to."""
-    match = _SHARD_NUMBER.search(first.name)
+    match = _SHARD_NUMBER.search(first)
     if match is None or int(match[1]) == 0:
         return []
-    before, after = first.name[: match.start(1)], first.name[match.end(1) :]
+    before, after = first[: match.start(1)], first[match.end(1) :]
     numbers = (str(n).zfill(len(match[1])) for n in range(1, int(match[2]) + 1))
-    return [first.with_name(before + number + after) for number in numbers]
+    return [before + number + after for number in numbers]
 
 
 def open_file(path: Path) -> StoredTensors:

@@ -11,6 +11,7 @@ from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
+from mlx_qnext.checkpoint.hub_cache import cached_names
 from mlx_qnext.checkpoint.mtp import NoMtpHead, published_mtp, separate_mtp, stored_mtp
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.terminal import note
@@ -18,7 +19,7 @@ from mlx_qnext.engine.loading import open_model
 from mlx_qnext.engine.memory import USEFUL_CONTEXT
 from mlx_qnext.engine.options import ModelOptions
 from mlx_qnext.engine.process import machine_memory
-from mlx_qnext.errors import QNextError, first_line
+from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import size_text
@@ -38,7 +39,7 @@ def choose_model(or_demo: bool = True) -> str:
         if _is_qwen(Path(last) if Path(last).is_absolute() else hub.cached_folder(last)):
             note(f"Using {last}, which you used last.")
             return last
-    for name in hub.cached_names():
+    for name in cached_names():
         with suppress(QNextError):  # A model that cannot be opened is passed over.
             if (folder := hub.cached_folder(name)) and _is_qwen(folder):
                 context = open_model(folder, ModelOptions()).memory.longest_context
@@ -53,7 +54,7 @@ def choose_model(or_demo: bool = True) -> str:
             hub.locate(name)
             return name
     except QNextError as error:
-        note(f"Hugging Face did not deliver {name} ({first_line(error.__cause__ or error)}).")
+        note(str(error))
     if not or_demo:
         raise QNextError("There is no model to run. Name one as MODEL.")
     note("Opening demo instead.")
@@ -79,7 +80,7 @@ def missing_mtp(model: str, may_ask: bool) -> str | None:
                 declined.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 declined.touch()
                 return None
-        separate_mtp(hub.locate(name), checkpoint)
+        separate_mtp(hub.locate(name, as_mtp=True), checkpoint)
         return name
     return None
 

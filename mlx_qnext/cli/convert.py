@@ -11,6 +11,7 @@ from mlx_qnext.cli.options import MODEL_HELP
 from mlx_qnext.cli.terminal import note, progress_bars, write
 from mlx_qnext.conversion.convert import Conversion
 from mlx_qnext.conversion.recipes import requested_recipe
+from mlx_qnext.conversion.upload import retry_advice
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import size_text
@@ -56,7 +57,10 @@ def convert(
     bits = None if no_quantize else 4 if bits is None else bits
     wanted = requested_recipe(bits, group_size, mode, recipe)
     stream = stream or dry_run  # So that a dry run downloads no weights.
-    conversion = Conversion(source, dest, wanted, fit, dtype, text or calibrate, stream, adapter)
+    upload = None if dry_run else upload  # A dry run needs no login.
+    conversion = Conversion(
+        source, dest, wanted, fit, dtype, text or calibrate, stream, adapter, upload
+    )
     if conversion.fallback:
         note(f"{conversion.fallback}, so this model is converted through mlx-lm.", dim=True)
     if dry_run:
@@ -67,9 +71,12 @@ def convert(
     size = conversion.size
     try:
         with progress_bars(lambda total: "Converting" if total == size else "Calibrating") as bars:
-            conversion.run(bars, upload)
+            conversion.run(bars)
     except KeyboardInterrupt:
-        note("Stopped. The same command goes on from here.")
+        if upload and (conversion.destination / "config.json").exists():
+            note(f"Stopped. {retry_advice(conversion.destination, upload)}")
+        else:
+            note("Stopped. The same command goes on from here.")
         raise
     hint = f"Try it: mlx-qnext chat {shlex.quote(dest)}"
     note(f"Wrote {conversion.destination} ({size_text(size)}). {hint}")

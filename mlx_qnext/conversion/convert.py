@@ -19,6 +19,7 @@ from mlx_qnext.conversion.plan import make_plan
 from mlx_qnext.conversion.recipes import Recipe, best_first, requested_recipe
 from mlx_qnext.conversion.source import ConversionSource
 from mlx_qnext.conversion.staging import Staging, free_space, require_free, shards_folder
+from mlx_qnext.conversion.upload import require_uploadable, upload_folder
 from mlx_qnext.conversion.writer import write_tensors
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import PathLike, checked_dtype
@@ -60,8 +61,10 @@ def convert(
     `adapter` is a LoRA adapter to merge in.
     """
     wanted = requested_recipe(bits, group_size, mode, recipe)
-    conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream, adapter)
-    return conversion.run(progress or (lambda done, total: None), upload)
+    if progress and not callable(progress):
+        raise QNextError(f"progress cannot be {progress!r}. Pass a function of two numbers.")
+    conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream, adapter, upload)
+    return conversion.run(progress or (lambda done, total: None))
 
 
 class Conversion:
@@ -77,6 +80,7 @@ class Conversion:
         calibrate: bool | PathLike,
         stream: bool,
         adapter: PathLike | None = None,
+        upload: str | None = None,
     ) -> None:
         if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():
             raise QNextError(f"Name a folder for the converted model, not {dest!r}.")
@@ -91,6 +95,9 @@ class Conversion:
         self._text = None if isinstance(calibrate, bool | None) else read_user_text(calibrate)
         self.destination = user_path(dest).resolve()
         require_free(self.destination)
+        self._upload = upload
+        if upload is not None:
+            require_uploadable(upload)
         scratch = shards_folder(self.destination) if stream else None
         lora = None if adapter is None else open_adapter(adapter)
         self._source = ConversionSource.find(source, scratch, lora, self._calibrate)
@@ -132,7 +139,7 @@ class Conversion:
         ]
         return "\n".join(f"{label:<28}{value}" for label, value in rows)
 
-    def run(self, progress: Progress, upload: str | None = None) -> Path:
+    def run(self, progress: Progress) -> Path:
         if self._calibrate and self._source.remote:
             raise QNextError("calibrate needs the whole model on disk. Leave out stream.")
         if (free := free_space(self.destination)) < (size := self._disk_needed()):
@@ -141,8 +148,6 @@ class Conversion:
                 f"{self.destination} needs {needed} of disk, and there is {available}. "
                 "Free some, or choose another disk."
             )
-        if upload is not None:
-            card.require_uploadable(upload)
         method = self._method()
         source, staging = self._source, Staging(self.destination, self._identity())
         if self._calibrate:
@@ -152,8 +157,8 @@ class Conversion:
             release = source.remote.keep_only if source.remote else lambda files: None
             write_tensors(self._entries, staging, progress, release)
             self._write_small_files(staging.folder, method)
-        if upload is not None:
-            card.upload(self.destination, upload)
+        if self._upload is not None:
+            upload_folder(self.destination, self._upload)
         return self.destination
 
     def _fitting(self, budget: int, group_size: int) -> Recipe:

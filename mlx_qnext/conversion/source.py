@@ -11,17 +11,17 @@ import mlx.core as mx
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import read_config
+from mlx_qnext.checkpoint.hub_cache import HubName, cached_copy
 from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_native
 from mlx_qnext.checkpoint.stored import Stored, held
 from mlx_qnext.checkpoint.tensors import (
-    MTP_FILE,
     TYPE_NAMES,
     StoredTensors,
     in_file,
-    indexed_names,
     open_stored,
     weight_files,
+    weight_names,
 )
 from mlx_qnext.engine.options import PathLike
 from mlx_qnext.errors import QNextError
@@ -36,27 +36,18 @@ class RemoteShards:
     `folder` is the hub cache's snapshot, which has the small files.
     """
 
-    def __init__(self, name: str, folder: Path, scratch: Path) -> None:
-        self._name, self._folder, self._scratch = name, folder, scratch
-        self._revision = folder.name
+    def __init__(self, model: hub.HubModel, folder: Path, scratch: Path) -> None:
+        self._model, self._scratch = model, scratch
         self._fetched: dict[str, Path] = {}
-        self.sizes: dict[str, int] = {}
+        self.sizes = {file: model.files[file] for file in weight_names(folder, model.files)}
+        self._header = cache(model.header)
 
     def tensors(self) -> StoredTensors:
         """Reads only the headers. A tensor's `rows` fetch its file; its `array` is just zeros."""
-        from huggingface_hub import HfApi
-
-        api, files = HfApi(), indexed_names(self._folder) or ["model.safetensors"]
-        with hub.delivering(self._name):
-            listed = api.list_repo_files(self._name, revision=self._revision)
-            files += {MTP_FILE}.intersection(listed).difference(files)
-            read = partial(api.parse_safetensors_file_metadata, self._name, revision=self._revision)
-            headers = {file: read(file).tensors for file in files}
         tensors: StoredTensors = {}
-        for file, header in headers.items():
-            self.sizes[file] = max((info.data_offsets[1] for info in header.values()), default=0)
+        for file in self.sizes:
             named, find = frozenset([file]), partial(self._fetch, file)
-            for name, info in header.items():
+            for name, info in self._header(file).items():
                 if info.dtype not in _TYPES or name in tensors:
                     raise QNextError(
                         f"The tensor {name} in {file} is there twice, or is of a type "
@@ -71,14 +62,8 @@ class RemoteShards:
             self._fetched.pop(file).unlink(missing_ok=True)
 
     def _fetch(self, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
         if file not in self._fetched:
-            with hub.delivering(self._name):
-                path = hf_hub_download(
-                    self._name, file, revision=self._revision, local_dir=self._scratch
-                )
-            self._fetched[file] = Path(path)
+            self._fetched[file] = self._model.fetch_into(self._scratch, file)
         return self._fetched[file]
 
 
@@ -91,7 +76,7 @@ def _stand_in(shape: tuple[int, ...], dtype: mx.Dtype) -> Stored:
 class ConversionSource:
     folder: Path
     settings: dict[str, Any]
-    hub_name: str | None
+    hub_name: HubName | None
     remote: RemoteShards | None  # If it is set, `folder` has no weights.
     adapter: Adapter | None
 
@@ -100,14 +85,14 @@ class ConversionSource:
         cls, model: PathLike, scratch: Path | None, adapter: Adapter | None, calibrates: bool
     ) -> "ConversionSource":
         """With `scratch`, a model that is not cached is downloaded there a shard at a time."""
-        name, remote = hub.hub_name(model), None
-        if name and scratch and not hub.cached_folder(name):
-            folder = hub.small_files(name)
+        name, remote = HubName.parse(model), None
+        if name and scratch and not ((copy := cached_copy(name)) and copy.is_current):
+            folder = (on_hub := hub.HubModel.find(name)).checked_folder()
             architecture = architecture_of(settings := read_config(folder))
             # A hybrid may be too large to download whole unasked. Another model is downloaded
             # whole if calibration or mlx-lm needs all of its files at once.
             if architecture and (architecture.is_hybrid or not calibrates):
-                remote = RemoteShards(name, folder, scratch)
+                remote = RemoteShards(on_hub, folder, scratch)
                 try:
                     if not architecture.is_hybrid:
                         open_native(settings, remote.tensors, adapter)
@@ -125,5 +110,5 @@ class ConversionSource:
     def version(self) -> Any:
         """JSON data that changes when the weights do."""
         if self.hub_name:
-            return self.folder.name
+            return self.hub_name.commit_of(self.folder) + self.hub_name.subfolder
         return [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in weight_files(self.folder)]

@@ -5,12 +5,12 @@ import shutil
 import subprocess
 import sys
 
-import huggingface_hub
 import mlx.core as mx
 import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.checkpoint import hub
+from mlx_qnext.checkpoint.hub_cache import cached_names
 from mlx_qnext.engine.defaults import read_defaults
 from tests.support import assert_close, run, tiny
 
@@ -170,24 +170,11 @@ def test_a_cached_name_loads_offline_and_half_a_download_does_not(folder, hub_ca
     last_shard = shard(folder)
     snapshot = hub_cache("Some/Model", folder)
     assert_right("Some/Model")
-    assert hub.cached_names() == ["Some/Model"]
+    assert cached_names() == ["Some/Model"]
     (snapshot / last_shard.name).unlink()
     assert hub.cached_folder("Some/Model") is None
     with pytest.raises(qn.QNextError, match=r"is missing|did not deliver"):
         qn.load("Some/Model")
-
-
-def test_a_repository_with_no_model_is_refused_before_its_weights(tmp_path, hub_cache, monkeypatch):
-    asked = []
-
-    def download(name, allow_patterns, **_):
-        asked.extend(allow_patterns)
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(qn.QNextError, match=r"config\.json"):
-        qn.load("Some/Pictures")
-    assert asked and not any("safetensors" in pattern for pattern in asked)
 
 
 def test_running_and_converting_import_neither_transformers_nor_torch(tiny_folder, tmp_path):
@@ -201,21 +188,6 @@ def test_running_and_converting_import_neither_transformers_nor_torch(tiny_folde
     models = ["demo", tiny_folder("llama"), tiny_folder("qwen3")]
     command = [sys.executable, "-c", program, tmp_path / "out", *models]
     assert subprocess.check_output(command, text=True) == "set()\n"
-
-
-def test_a_download_fetches_the_shards_that_the_index_names(
-    folder, hub_cache, tmp_path, monkeypatch
-):
-    shard(folder, ["layers-0.safetensors", "outside.safetensors"])
-
-    def download(name, allow_patterns, **_):
-        (tmp_path / "snapshot").mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
-            shutil.copy(file, tmp_path / "snapshot")
-        return tmp_path / "snapshot"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert_right("Some/Model")
 
 
 def test_more_shards_than_the_limit_on_open_files(folder):

@@ -7,6 +7,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.cli import choose
+from tests.support.hub import files_of, refusal
 from tests.support.terminal import Terminal
 
 
@@ -32,19 +33,16 @@ def test_chat_prefers_the_last_qwen_and_then_a_cached_one(hub_cache, tiny_folder
 
 @pytest.mark.parametrize(("answer", "delivered"), [("n", True), ("y", False), ("y", True)])
 def test_chat_asks_before_a_download_and_falls_back_to_demo(
-    hub_cache, monkeypatch, capsys, answer, delivered
+    mock_hub, tiny_folder, monkeypatch, capsys, answer, delivered
 ):
-    fetched = []
-
-    def download(name):
-        fetched.append(name)
-        if not delivered:
-            raise qn.QNextError("It did not deliver.")
-
+    monkeypatch.setattr(choose, "suggestion", lambda budget: "Some/Qwen")
+    mock_hub.publish("Some/Qwen", files_of(tiny_folder("dense")))
+    if not delivered:
+        mock_hub.fail("safetensors", refusal(403, "The owner says no."))
     monkeypatch.setattr(hub, "download_size", lambda name: 3_100_000_000)
-    monkeypatch.setattr(hub, "_download", download)
     monkeypatch.setattr(sys, "stdin", Terminal(f"{answer}\n"))
     chosen, said = choose.choose_model(), capsys.readouterr().err
-    assert "3.1 GB" in said and len(fetched) == (answer == "y")
-    assert chosen == (fetched[0] if fetched and delivered else "demo")
+    assert "3.1 GB" in said and bool(mock_hub.requests) == (answer == "y")
+    assert chosen == ("Some/Qwen" if answer == "y" and delivered else "demo")
     assert ("Opening demo" in said) == (chosen == "demo")
+    assert ("The owner says no" in said) == (not delivered)

@@ -125,7 +125,7 @@ def test_chat_offers_the_published_head_once(
         "mlx-community/Qwen3.5-9B-MTP-4bit",
     )
     monkeypatch.setattr(hub, "download_size", lambda _: 10**8)
-    monkeypatch.setattr(hub, "_download", lambda asked: hub_cache(asked, head))
+    monkeypatch.setattr(hub, "download", lambda asked, _: hub_cache(str(asked), head))
     monkeypatch.setattr(sys, "stdin", Terminal(f"{reply}\n"))
     assert choose.missing_mtp(str(headless), may_ask=False) is None
     engines = [LoadFlags().load(str(headless), may_ask=True) for _ in range(2)]
