@@ -43,23 +43,26 @@ class HubModel:
     @classmethod
     def find(cls, name: HubName, commit: str | None = None) -> "HubModel":
         """Ask the hub for `commit`, or else for the name's newest. Nothing is downloaded."""
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import HfApi, RepoFile, constants
 
-        request = partial(
-            HfApi().model_info,
-            name.repository,
-            revision=commit or name.revision,
-            files_metadata=True,
-            timeout=max(_LEAST_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT),
+        def listing() -> tuple[str, dict[str, int]]:
+            api, timeout = HfApi(), max(_LEAST_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT)
+            # Unlike the tree's request, this one fails at once when there is no network.
+            info = api.model_info(
+                name.repository, revision=commit or name.revision, timeout=timeout
+            )
+            tree = api.list_repo_tree(name.repository, revision=info.sha, recursive=True)
+            return str(info.sha), {x.path: x.size for x in tree if isinstance(x, RepoFile)}
+
+        found, sizes = ask(
+            listing, f"There is no folder {name}, and Hugging Face did not deliver it"
         )
-        info = ask(request, f"There is no folder {name}, and Hugging Face did not deliver it")
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         files = {file: sizes[name.in_repository(file)] for file in name.own_files(sizes)}
         if name.subfolder and not files:
             whole = replace(name, subfolder="")
-            cls(whole, str(info.sha), sizes)._check_files()  # It may name the right subfolders.
+            cls(whole, found, sizes)._check_files()  # It may name the right subfolders.
             raise QNextError(f"{whole} has no folder {name.subfolder}. Leave that part out.")
-        return cls(name, str(info.sha), files)
+        return cls(name, found, files)
 
     def checked_folder(self, as_mtp: bool = False) -> Path:
         """Download everything but the weights, and refuse a model that could not be loaded."""

@@ -162,7 +162,9 @@ def test_an_adapter_takes_a_subfolder_and_a_revision(mock_hub, go_offline):
     mock_hub.publish("Some/Lora", adapter, "v1")
     online = qn.load("demo", adapter="Some/Lora/step-9@v1").forward([1, 2]).logits
     go_offline()
-    assert mx.array_equal(online, qn.load("demo", adapter="Some/Lora/step-9@v1").forward([1, 2]).logits)
+    assert mx.array_equal(
+        online, qn.load("demo", adapter="Some/Lora/step-9@v1").forward([1, 2]).logits
+    )
     assert not mx.array_equal(online, qn.load("demo").forward([1, 2]).logits)
 
 

@@ -114,7 +114,7 @@ class MockHub:
                 {},
                 [{"type": "file", "path": p, "size": s, "oid": o} for p, s, o in entries],
             )
-        siblings = [{"rfilename": name, "size": len(x)} for name, x in files.items()]
+        siblings = [{"rfilename": name} for name in files]
         return 200, {}, {"id": repository, "sha": commit, "siblings": siblings}
 
     def _file(self, data, commit, span):
