@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_qnext.bench.shapes import random_table
-from mlx_qnext.checkpoint.block_draft.config import parse_draft_config
 from mlx_qnext.checkpoint.block_draft.folder import CODEBOOKS, FOUR_BITS, draft_tensors
+from mlx_qnext.checkpoint.draft_config import parse_draft_config
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import held
@@ -65,7 +65,7 @@ DRAFT_SHAPES: dict[str, dict[str, Any]] = {
         "sliding_window": 4096,
         "target_layer_ids": [1, 5, 9, 13, 17, 21, 25, 29],
     },
-    # Its matrices are the published ones. Its window and the eight layers that it reads are assumed.
+    # The matrices are as published. The window, and which eight layers it reads, are assumed.
     "27B-DSpark": {
         **_DSPARK,
         **_sizes(5120, 17408, sliding=5),

@@ -22,6 +22,8 @@ def read_config(folder: Path) -> Settings:
             "Name the folder that holds config.json and the .safetensors files."
         )
     settings = read_json(folder / "config.json")
+    if layers := section(settings, "transformer_layer_config"):  # A drafter from speculators.
+        settings.setdefault("model_type", layers.get("model_type", "qwen3"))
     if not isinstance(settings.get("model_type"), str):
         raise QNextError(
             f"{folder / 'config.json'} has no model_type. Use a Hugging Face or MLX language model."

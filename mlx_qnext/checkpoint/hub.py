@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mlx_qnext.checkpoint import preflight
 from mlx_qnext.checkpoint.config import read_config
+from mlx_qnext.checkpoint.draft_config import naming_drafter, parse_draft_config
 from mlx_qnext.checkpoint.hub_cache import (
     CachedCopy,
     HubName,
@@ -24,6 +25,7 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path
 
 T = TypeVar("T")
+Role = Literal["model", "mtp", "draft"]
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
@@ -64,13 +66,15 @@ class HubModel:
             raise QNextError(f"{whole} has no folder {name.subfolder}. Leave that part out.")
         return cls(name, found, files)
 
-    def checked_folder(self, as_mtp: bool = False) -> Path:
+    def checked_folder(self, role: Role = "model") -> Path:
         """Download everything but the weights, and refuse a model that could not be loaded."""
         self._check_files()
         settings = read_config(folder := self.fetch(small_names(self.files)))
-        if not as_mtp:
-            preflight.refuse_mtp_head(self.name, settings)
-        if not preflight.is_mtp_head(settings):
+        if role == "draft":
+            with naming_drafter(self.name):
+                parse_draft_config(settings)
+        elif not (role == "mtp" and preflight.is_mtp_head(settings)):
+            preflight.refuse_drafter(self.name, settings)
             preflight.check_settings(self.name, settings)
             if "tokenizer.json" not in self.files:
                 raise QNextError(f"{self.name} has no tokenizer.json. Use a release that has one.")
@@ -110,10 +114,10 @@ class HubModel:
         return ask(request, f"Hugging Face did not deliver {self.name}")
 
 
-def locate(model: str | os.PathLike[str], as_mtp: bool = False) -> Path:
+def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
     """The folder of a path, of `demo`, or of a hub name, which is downloaded if need be.
 
-    Only with `as_mtp` may the download be an MTP head alone.
+    `role` is the option that named it. A download that cannot have that role is refused.
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
         raise QNextError(f"Name a model folder, a Hugging Face model or 'demo', not {model!r}.")
@@ -133,7 +137,7 @@ def locate(model: str | os.PathLike[str], as_mtp: bool = False) -> Path:
         raise QNextError(f"{path} is a file. Name a folder with config.json and safetensors files.")
     if name := HubName.parse(model):
         copy = cached_copy(name)
-        return _completed(name, copy, as_mtp) if copy else download(name, as_mtp)
+        return _completed(name, copy, role) if copy else download(name, role)
     repository, _, tag = os.fspath(model).partition(":")
     if tag and HubName.parse(repository):
         raise QNextError(
@@ -146,9 +150,9 @@ def locate(model: str | os.PathLike[str], as_mtp: bool = False) -> Path:
     )
 
 
-def download(name: HubName, as_mtp: bool = False) -> Path:
+def download(name: HubName, role: Role = "model") -> Path:
     """Download the name's newest commit, less the files that the cache already has."""
-    folder = _download_commit(HubModel.find(name), as_mtp)
+    folder = _download_commit(HubModel.find(name), role)
     _move_branch(name)
     return folder
 
@@ -179,14 +183,14 @@ def small_repository(name: HubName, config: str, weights: list[str]) -> Path:
     return folder
 
 
-def _completed(name: HubName, copy: CachedCopy, as_mtp: bool) -> Path:
+def _completed(name: HubName, copy: CachedCopy, role: Role) -> Path:
     """Fetch what `copy` lacks. If the hub does not deliver that, the copy serves as it is."""
     commit = name.commit_of(copy.folder)
     try:
         if not copy.is_current:
-            return download(name, as_mtp)
+            return download(name, role)
         if copy.missing != []:
-            return _download_commit(HubModel.find(name, commit), as_mtp)
+            return _download_commit(HubModel.find(name, commit), role)
     except HubError as error:
         if copy.missing or not copy.is_current:
             lack = f" without {', '.join(copy.missing)}" if copy.missing else ""
@@ -194,8 +198,8 @@ def _completed(name: HubName, copy: CachedCopy, as_mtp: bool) -> Path:
     return copy.folder
 
 
-def _download_commit(model: HubModel, as_mtp: bool) -> Path:
-    return model.fetch(weight_names(model.checked_folder(as_mtp), model.files))
+def _download_commit(model: HubModel, role: Role) -> Path:
+    return model.fetch(weight_names(model.checked_folder(role), model.files))
 
 
 def _move_branch(name: HubName) -> None:

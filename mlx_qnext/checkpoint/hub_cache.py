@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mlx_qnext.checkpoint.config import read_config
+from mlx_qnext.checkpoint.draft_config import is_drafter
 from mlx_qnext.checkpoint.preflight import is_mtp_head
 from mlx_qnext.checkpoint.tensors import indexed_names, weight_files, weight_names
 from mlx_qnext.errors import QNextError
@@ -131,7 +132,7 @@ def _missing(name: HubName, folder: Path) -> list[str] | None:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
     weight_files(folder)
-    is_head = is_mtp_head(read_config(folder))
+    is_head = is_mtp_head(settings := read_config(folder)) or is_drafter(settings)
     if not (is_head or (folder / "tokenizer.json").exists()):
         raise QNextError(f"{folder} has no tokenizer.")
     try:

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import Settings
+from mlx_qnext.checkpoint.draft_config import is_drafter
 from mlx_qnext.checkpoint.schemes import decode_scheme
 from mlx_qnext.errors import QNextError
 
@@ -31,9 +32,11 @@ def is_mtp_head(settings: Settings) -> bool:
     return settings["model_type"].endswith("_mtp")
 
 
-def refuse_mtp_head(model: object, settings: Settings) -> None:
+def refuse_drafter(model: object, settings: Settings) -> None:
     if is_mtp_head(settings):
         raise QNextError(f"{model} is only an MTP head. Name its model, and give this as mtp.")
+    if is_drafter(settings):
+        raise QNextError(f"{model} is only a drafter. Name its model, and give this as draft.")
 
 
 def check_files(model: object, files: Collection[str], name_of: Callable[[str], object]) -> None:

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from mlx_qnext.checkpoint.config import Settings, read_config
-from mlx_qnext.checkpoint.hub import locate
-from mlx_qnext.checkpoint.preflight import refuse_mtp_head
+from mlx_qnext.checkpoint.hub import Role, locate
+from mlx_qnext.checkpoint.preflight import refuse_drafter
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored, weight_files
 from mlx_qnext.errors import ModelError
 from mlx_qnext.util.files import user_path
@@ -25,9 +25,10 @@ class Source:
     tensors: Callable[[], StoredTensors]
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str]) -> "Source":
-        settings = read_config(folder := locate(model))
-        refuse_mtp_head(model, settings)
+    def find(cls, model: str | os.PathLike[str], role: Role = "model") -> "Source":
+        settings = read_config(folder := locate(model, role))
+        if role == "model":
+            refuse_drafter(model, settings)
         name = str(folder.resolve() if folder == user_path(model) else model)
         stamps = {file: _stamp(file) for file in weight_files(folder.resolve())}
         return cls(name, folder.absolute(), settings, partial(_reopen, folder.resolve(), stamps))

@@ -80,7 +80,7 @@ def missing_mtp(model: str, may_ask: bool) -> str | None:
             offer = f"Fetch {name} ({size_text(hub.download_size(name))})?"
             if not _wants(name, f"{model} has no MTP head, which can speed it up. {offer}"):
                 return None
-        separate_mtp(hub.locate(name, as_mtp=True), checkpoint)
+        separate_mtp(hub.locate(name, "mtp"), checkpoint)
         return name
     return None
 
@@ -98,7 +98,7 @@ def with_chosen_drafter(plan: NativePlan, may_ask: bool, earlier: str | None = N
             return plan
         drafting = plan.drafting_with(name)
     except (OSError, QNextError) as error:
-        note(f"It runs without the drafter {name}. {first_line(error)}", dim=True)
+        note(f"It runs without the drafter {name}. {error}", dim=True)
         return plan
     if not drafting.has_room:
         note(f"It runs without the drafter {name}, as the memory budget has no room.", dim=True)

@@ -258,7 +258,7 @@ def _with_mtp(plan: NativePlan, named: PathLike | None, spare: PathLike | None) 
         if source is None:
             weights = stored_mtp(checkpoint.parts, plan.source.settings, checkpoint)
         else:
-            weights = separate_mtp(locate(source, as_mtp=True), checkpoint)
+            weights = separate_mtp(locate(source, "mtp"), checkpoint)
     except NoMtpHead as reason:
         return replace(plan, no_mtp=str(reason))
     drafting = replace(plan, mtp=weights).estimated()

@@ -10,9 +10,9 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
-from mlx_qnext.checkpoint.block_draft.config import parse_draft_config
 from mlx_qnext.checkpoint.block_draft.folder import open_drafter
 from mlx_qnext.checkpoint.block_draft.published import published_drafter
+from mlx_qnext.checkpoint.draft_config import parse_draft_config
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import held
 from tests.support import drafters, published

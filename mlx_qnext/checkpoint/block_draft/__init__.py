@@ -1,1 +1,1 @@
-"""The checkpoints of block drafters: their configs, tensors and published names."""
+"""The checkpoints of block drafters: their tensors, how they are built, and their names."""

@@ -1,20 +1,16 @@
-"""Finds a block drafter, and checks its config and tensors against a model. Reads no weights."""
+"""Opens a block drafter, and checks its config and tensors against a model. Reads no weights."""
 
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.block_draft.config import QWEN3, parse_draft_config
 from mlx_qnext.checkpoint.block_draft.published import published_drafter, release_of
-from mlx_qnext.checkpoint.hub import locate
+from mlx_qnext.checkpoint.draft_config import QWEN3, naming_drafter, parse_draft_config
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import Stored
-from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
+from mlx_qnext.checkpoint.tensors import StoredTensors
 from mlx_qnext.checkpoint.weights import (
     LM_HEAD,
     Mismatch,
@@ -28,7 +24,6 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.matmul import QuantConfig
 from mlx_qnext.model.block_draft.config import DraftConfig
 from mlx_qnext.model.config import ModelConfig
-from mlx_qnext.util.files import read_json, user_path
 
 FOUR_BITS = QuantConfig(bits=4, group_size=64, mode="affine")
 # Only single rows of these are read, so quantizing them would save no time.
@@ -79,8 +74,8 @@ def open_drafter(
     draft: str | os.PathLike[str] | Source, model: str, target: ModelConfig
 ) -> DraftCheckpoint:
     """The drafter in a folder or on the hub, for the model with this name and config."""
-    source = draft if isinstance(draft, Source) else _find(draft)
-    with _naming(source.name):
+    source = draft if isinstance(draft, Source) else Source.find(draft, "draft")
+    with naming_drafter(source.name):
         config = parse_draft_config(source.settings)
         _require_match(source.name, config, model, target)
         tensors = _normalized(source.tensors())
@@ -114,21 +109,6 @@ def draft_tensors(config: DraftConfig, own_head: bool = False) -> Table:
     if own_head or config.draft_vocab_size != vocab:
         table[LM_HEAD] = matrix(config.draft_vocab_size, hidden)
     return table
-
-
-def _find(draft: str | os.PathLike[str]) -> Source:
-    """Unlike a model's, the config of speculators' drafters has no model_type."""
-    folder = locate(draft)
-    name = str(folder.resolve() if folder == user_path(draft) else draft)
-    return Source(name, folder, read_json(folder / "config.json"), partial(open_stored, folder))
-
-
-@contextmanager
-def _naming(drafter: str) -> Iterator[None]:
-    try:
-        yield
-    except QNextError as error:
-        raise QNextError(f"Cannot draft with {drafter}. {error}") from None
 
 
 def _require_match(name: str, config: DraftConfig, model: str, target: ModelConfig) -> None:

@@ -4,6 +4,8 @@ A drafter that is wired wrongly still runs, and only drafts badly. So a setting 
 here is refused, and never ignored.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mlx_qnext.checkpoint.architectures import ARCHITECTURES
@@ -47,6 +49,15 @@ _LARGEST_BLOCK, _MOST_CANDIDATES, _LONGEST_WINDOW = 64, 64, 2**20
 def is_drafter(settings: Settings) -> bool:
     marks = settings.keys() & {"dflash_config", "speculators_model_type"}
     return bool(marks) or _architecture(settings) in _KINDS
+
+
+@contextmanager
+def naming_drafter(name: object) -> Iterator[None]:
+    """Says which drafter an error is about, since the model has settings of the same names."""
+    try:
+        yield
+    except QNextError as error:
+        raise QNextError(f"Cannot draft with {name}. {error}") from None
 
 
 def parse_draft_config(settings: Settings) -> DraftConfig:

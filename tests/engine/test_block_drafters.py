@@ -1,0 +1,179 @@
+"""Block drafters through `load`: replies, acceptance, snapshots, sessions, memory and refusals."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import pytest
+
+import mlx_qnext as qn
+from mlx_qnext.engine.loading import plan_load
+from mlx_qnext.engine.options import LoadOptions
+from tests.support import answer, drafters, user
+from tests.support.drafters import QUESTIONS, TRAINED
+from tests.support.engines import SAMPLED, active_bytes
+from tests.support.hub import files_of
+
+
+def load(draft=TRAINED, speculate=7, **options):
+    """An engine that drafts with `draft` alone. `drafted` has each anchor's position and drafts."""
+    engine = qn.load("demo", draft=draft, speculate=speculate, dtype="float32", **options)
+    speculator, drafter = engine.speculator, engine.runner.draft_model
+    every, make_drafts, engine.drafted = speculator.drafters, drafter.draft, []
+    speculator.drafters = lambda prompt: [x for x in every(prompt) if x.name != "lookup"]
+
+    def noting(tokens, cache, length, perturb):
+        drafts, after = make_drafts(tokens, cache, length, perturb)
+        engine.drafted += zip(cache.lengths, drafts.tolist(), strict=True)
+        return drafts, after
+
+    drafter.draft = noting
+    return engine
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return load()
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return qn.load("demo", speculate=False, dtype="float32")
+
+
+@pytest.mark.parametrize("question", range(len(QUESTIONS)))
+def test_we_draft_and_accept_what_the_packages_forward_pass_gives(trained, question):
+    stored = drafters.references()
+    prompt, reply, drafts = (
+        stored[f"{question}.{x}"].tolist() for x in ("prompt", "reply", "drafts")
+    )
+    expected, accepted, at = [], 0, 0
+    while at < len(reply) - 1:
+        expected.append((len(prompt) + at, drafts[at]))
+        matches = [a == b for a, b in zip(drafts[at], reply[at + 1 :], strict=False)]
+        accepted += (count := [*matches, False].index(False))
+        at += count + 1
+    trained.drafted.clear()
+    ours = trained.generate(prompt, temperature=0, max_tokens=100)
+    assert list(ours.tokens) == reply
+    assert trained.drafted[: len(expected)] == expected
+    assert ours.usage.accepted_tokens == accepted > len(reply) / 3
+
+
+@pytest.mark.thinned(2)
+@pytest.mark.parametrize("options", [SAMPLED, {"temperature": 0}])
+@pytest.mark.parametrize("name", drafters.CONFIGS)
+def test_a_random_drafter_of_each_kind_leaves_the_reply_alone(plain, tmp_path, name, options):
+    engine = load(drafters.write(tmp_path, name), speculate=15)
+    ours, theirs = (x.chat([user(QUESTIONS[1])], max_tokens=18, **options) for x in (engine, plain))
+    assert ours.tokens == theirs.tokens
+    assert len(engine.drafted[0][1]) == engine.runner.draft_model.config.drafts
+
+
+def test_a_seeded_reply_is_that_of_plain_decoding(trained, plain):
+    ours, theirs = (
+        x.chat([user(QUESTIONS[0])], max_tokens=40, **SAMPLED) for x in (trained, plain)
+    )
+    assert ours.tokens == theirs.tokens and ours.usage.accepted_tokens
+
+
+def follow_up(engine, messages):
+    engine.drafted.clear()
+    reply = engine.chat([*messages, user(QUESTIONS[1])], temperature=0, thinking=False)
+    return reply.usage.cached_tokens, list(engine.drafted)
+
+
+def test_snapshots_and_sessions_keep_the_drafters_cache(trained, plain, tmp_path):
+    messages = [user(QUESTIONS[2])]
+    messages.append(answer(trained.chat(messages, temperature=0, thinking=False)))
+    trained.save_session(file := tmp_path / "chat.json", messages, thinking=False)
+    cached, drafts = follow_up(trained, messages)
+    trained.clear_snapshots()
+    assert cached and follow_up(trained, messages) == (0, drafts)
+
+    assert json.loads(file.read_text())["loading"]["draft"] == str(TRAINED.resolve())
+    (restored := load()).load_session(file)
+    assert follow_up(restored, messages) == (cached, drafts)
+    # With another drafter or none, the model's own state still serves.
+    (other := load(drafters.write(tmp_path / "other", "dflash"))).load_session(file)
+    assert follow_up(other, messages)[0] == cached and other.drafted
+    plain.load_session(file)
+
+
+@pytest.mark.parametrize("name", ["dflash2", "speculators"])
+def test_the_estimate_covers_the_drafters_weights_and_cache(tmp_path, name):
+    folder = drafters.write(tmp_path, name)
+
+    def measured(**options):
+        before = active_bytes()
+        with qn.load("demo", **options) as engine:
+            weights, cache = active_bytes() - before, engine.runner.new_cache(0)
+            return engine.memory.footprint, weights, sum(x.nbytes for x in cache.fixed.values())
+
+    base, base_weights, base_fixed = measured(speculate=False)
+    needs, weights, fixed = measured(draft=folder)
+    assert needs.weights - base.weights == pytest.approx(weights - base_weights, rel=0.15)
+    assert needs.fixed_state - base.fixed_state >= fixed - base_fixed > 0
+
+
+def test_a_drafter_that_is_already_quantized_keeps_its_width(trained, tmp_path):
+    tensors = {}
+    for name, tensor in mx.load(str(TRAINED / "model.safetensors")).items():
+        if tensor.ndim == 2 and "codebook" not in name:
+            parts = zip(("weight", "scales", "biases"), mx.quantize(tensor, 32, 8), strict=True)
+            tensors |= {name.replace("weight", part): x for part, x in parts}
+        else:
+            tensors[name.replace("codebook", "codebook.weight")] = tensor
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), tensors)
+    shutil.copy(TRAINED / "config.json", tmp_path)
+    engine = load(tmp_path)
+    widths = [x.runner.draft_model.head.project.quant["bits"] for x in (engine, trained)]
+    usage = engine.chat([user(QUESTIONS[0])], temperature=0).usage
+    assert widths == [8, 4] and usage.accepted_tokens > usage.completion_tokens / 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_it_drafts_well_in_sixteen_bits(dtype):
+    with qn.load("demo", draft=TRAINED, speculate=7, dtype=dtype, kv_bits=8) as engine:
+        usage = engine.chat([user(QUESTIONS[0])], temperature=0).usage
+    assert usage.accepted_tokens > usage.completion_tokens / 3
+
+
+def test_a_drafter_comes_from_the_hub_and_a_wrong_one_is_not_downloaded(mock_hub, tmp_path):
+    files = files_of(drafters.write(tmp_path / "spark", "speculators"))
+    unknown = json.dumps(drafters.CONFIGS["dflash"] | {"dflash_config": {"spine": 1}}).encode()
+    mock_hub.publish("Some/Spark", files)
+    mock_hub.publish("Some/Spine", files | {"config.json": unknown})
+    with pytest.raises(qn.QNextError, match=r"Some/Spine.*has spine"):
+        qn.load("demo", draft="Some/Spine")
+    with pytest.raises(qn.QNextError, match="Some/Spark is only a drafter"):
+        qn.load("Some/Spark")
+    assert not mock_hub.downloads()
+    plan = plan_load("demo", options := LoadOptions(draft="Some/Spark"))
+    assert (plan.drafter.config.name, plan.mtp) == ("dspark", None)
+    mock_hub.requests.clear()
+    assert plan_load("demo", options).drafter and not mock_hub.requests
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"draft": TRAINED, "mtp": "demo"}, "Leave out draft or mtp"),
+        ({"draft": TRAINED, "speculate": False}, "Leave out draft, or speculate"),
+        ({"draft": "demo"}, "Cannot draft with demo. It is not a DFlash"),
+        ({"draft": "/no/such/drafter"}, "no folder /no/such/drafter"),
+        ({"draft": ""}, "Name a model folder"),
+    ],
+)
+def test_a_draft_option_that_cannot_work_is_refused(options, cause):
+    with pytest.raises(qn.QNextError, match=cause):
+        qn.load("demo", **options)
+
+
+def test_a_drafter_is_refused_as_a_model_and_where_nothing_speculates(qwen2_folder):
+    with pytest.raises(qn.QNextError, match="only a drafter"):
+        qn.load(TRAINED)
+    with pytest.raises(qn.QNextError, match=r"through mlx-lm.*draft"):
+        qn.load(qwen2_folder, draft=TRAINED)
+    with pytest.raises(qn.QNextError, match="split model does not speculate"):
+        qn.load_split("demo", "pipeline", draft=TRAINED)
