@@ -1,18 +1,28 @@
-"""Runs mlx-lm and then mlx-qnext on the same weights."""
+"""Runs the groups of rows for one model: mlx-lm's, and then ours on one load of the weights."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
-from mlx_qnext.bench.baseline import Baseline, its_metal_kernel
-from mlx_qnext.bench.drafting import drafting
+from mlx_qnext.bench import drafting
 from mlx_qnext.bench.first_token import late_turn, picture_waits, startup_waits
-from mlx_qnext.bench.measure import Figures, Ours, Workload, measure, settled_memory
+from mlx_qnext.bench.long_context import quantized_kv
+from mlx_qnext.bench.measure import (
+    Figures,
+    Ours,
+    Workload,
+    measure,
+    measure_long,
+    settled_memory,
+)
 from mlx_qnext.bench.memory import longest_prompt, soak, under_budget
-from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request
+from mlx_qnext.bench.passes import short_forward, verify_costs
+from mlx_qnext.bench.release import against, running_release
+from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.weights import EMBEDDING
@@ -20,113 +30,218 @@ from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel, NativePlan, build, open_model, plan_load
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.engine.process import machine_memory
-from mlx_qnext.errors import QNextError
+from mlx_qnext.engine.runner import ModelRunner
+from mlx_qnext.errors import QNextError, first_line
 from mlx_qnext.model.config import MoeConfig
 from mlx_qnext.model.model import Model
 
+THEIRS, OURS = "mlx-lm", "mlx-qnext"
 _SMALL_MODEL_GB = 4  # The start-up time of a larger model only measures the disk.
 
 
+class Watcher(Protocol):
+    """Hears of everything as it happens, so that a run that is cut short loses nothing."""
+
+    def started(self, part: str) -> None: ...
+
+    def measured(self, figures: Figures) -> None: ...
+
+    def failed(self, message: str) -> None: ...
+
+
 def compare(
-    name: str, workload: Workload, bandwidth: float, time_startup: bool, say: Callable[[str], None]
+    name: str, workload: Workload, bandwidth: float, time_startup: bool, watcher: Watcher
 ) -> dict[str, Any]:
     """`name` is one of SHAPES, or anything that `load` takes. `bandwidth` is in GB/s."""
-    shape = SHAPES.get(name)
-    try:
-        source = random_source(shape) if shape else Source.find(name)
-    except QNextError as error:
-        raise QNextError(f"{error} The shapes are {', '.join(SHAPES)}.") from None
-    # An explicit budget is not shared, and several engines here run on one copy of the weights.
-    options = LoadOptions(memory=machine_memory(), speculate=False)
-    if not isinstance(plan := open_model(source, options), NativePlan):
-        raise QNextError(f"{plan.reason}, so {name} runs on mlx-lm's own graph here too.")
+    run = _Comparison(name, workload, bandwidth, watcher)
+    shape, plan, (theirs, ours) = run.shape, run.plan, run.figures.values()
     is_resident = _can_run_resident(name, plan, workload)
     if workload.picture and not (with_tower(name) if shape else plan.checkpoint.parts.vision):
         raise QNextError(f"{name} has no vision tower. Leave out --picture.")
 
     def on_disk() -> AbstractContextManager[Path]:
-        return shape_folder(shape) if shape else nullcontext(source.folder)
+        return shape_folder(shape) if shape else nullcontext(run.source.folder)
 
-    theirs: Figures = {}
-    ours: Figures = {}
+    def startup() -> Iterator[Figures]:
+        with on_disk() as folder:
+            theirs["startup"], waited = startup_waits(folder, workload.runs)
+        yield {"startup": waited}
+
+    def picture() -> Iterator[Figures]:
+        with shape_folder(with_tower(name), False) if shape else on_disk() as folder:
+            yield picture_waits(folder, bool(shape), workload.picture, workload.runs)
+
     budgets = []
     if workload.budgets:  # These run first, since a budget may be refused.
-        say(f"{name}: experts from disk")
+        watcher.started(f"{name}: experts from disk")
         with on_disk() as folder:
             budgets = [under_budget(folder, budget, workload) for budget in workload.budgets]
     if is_resident:
-        say(f"{name}: mlx-lm")
-        theirs = _measure_theirs(source, bool(shape), workload, plan.checkpoint.config.vocab_size)
-        say(f"{name}: mlx-qnext")
-        ours = _measure_ours(source, options, workload)
-        limit = bandwidth * 1e9 / bytes_per_token(plan, workload.prompt)
-        for figures in (ours, theirs):
-            figures["bandwidth_share"] = 100 * figures["decode"] / limit
-    if is_resident and time_startup and ours["weights"] < _SMALL_MODEL_GB:
-        say(f"{name}: start-up")
-        with on_disk() as folder:
-            theirs["startup"], ours["startup"] = startup_waits(folder, workload.runs)
-    if is_resident and workload.picture:
-        say(f"{name}: an image")
-        with shape_folder(with_tower(name), False) if shape else on_disk() as folder:
-            ours |= picture_waits(folder, bool(shape), workload.picture, workload.runs)
+        if workload.baseline and {"decode", "long", "batch"} & {*workload.groups}:
+            run.group(THEIRS, run.theirs, THEIRS)
+        run.group(OURS, run.ours)
+        if time_startup and plan.memory.footprint.weights < _SMALL_MODEL_GB * 1e9:
+            run.group("start-up", startup)
+        if workload.picture:
+            run.group("an image", picture)
     return {
         "model": name,
         "random_weights": bool(shape),
-        "mlx-lm": theirs,
-        "mlx-qnext": ours,
+        **run.figures,
         "budgets": budgets,
-        "ratios": {key: ours[key] / value for key, value in theirs.items() if value},
+        "ratios": {key: ours[key] / x for key, x in theirs.items() if x and key in ours},
+        "failures": run.failures,
     }
 
 
-def _measure_theirs(source: Source, is_shape: bool, workload: Workload, vocab_size: int) -> Figures:
-    settled_memory()
-    with its_metal_kernel():
-        if is_shape:
-            baseline = Baseline.from_tensors(source.settings, random_tensors(source.settings))
-        else:
-            baseline = Baseline.from_folder(source.folder)
-        figures = measure(baseline, workload, vocab_size)
-        if workload.streams:
-            figures |= batch_decode(baseline.steps, workload, vocab_size)
-    return figures
+class _Comparison:
+    def __init__(self, name: str, workload: Workload, bandwidth: float, watcher: Watcher) -> None:
+        self.shape = SHAPES.get(name)
+        if workload.layers:
+            if not self.shape:
+                raise QNextError(f"--layers cuts only a shape, and {name} is none. Leave it out.")
+            self.shape = self.shape | {"num_hidden_layers": workload.layers}
+        try:
+            self.source = random_source(self.shape) if self.shape else Source.find(name)
+        except QNextError as error:
+            raise QNextError(f"{error} The shapes are {', '.join(SHAPES)}.") from None
+        # An explicit budget is not shared, and several engines here run on one copy of the weights.
+        self._options = LoadOptions(memory=machine_memory(), speculate=False)
+        if not isinstance(plan := open_model(self.source, self._options), NativePlan):
+            raise QNextError(f"{plan.reason}, so {name} runs on mlx-lm's own graph here too.")
+        self.plan, self._vocab_size = plan, plan.checkpoint.config.vocab_size
+        self._name, self._workload, self._watcher = name, workload, watcher
+        self._speed_limit = bandwidth * 1e9 / bytes_per_token(plan, workload.prompt)
+        self.figures: dict[str, Figures] = {THEIRS: {}, OURS: {}}
+        self.failures: dict[str, str] = {}
+        self._fallbacks: set[str] = set()
+
+    def group(self, title: str, rows: Callable[[], Iterable[Figures]], side: str = OURS) -> None:
+        """A failure is reported, and costs only the group's remaining rows."""
+        self._watcher.started(f"{self._name}: {title}")
+        try:
+            for figures in rows():
+                if "decode" in figures:
+                    figures["bandwidth_share"] = 100 * figures["decode"] / self._speed_limit
+                self.figures[side] |= figures
+                self._watcher.measured(figures)
+        except Exception as error:
+            self.failures[title] = _describe(error)
+            self._watcher.failed(self.failures[title])
+        settled_memory()
+
+    def theirs(self) -> Iterator[Figures]:
+        from mlx_qnext.bench.baseline import Baseline, its_metal_kernel  # It imports mlx-lm.
+
+        source, workload = self.source, self._workload
+        with its_metal_kernel():
+            if self.shape:
+                baseline = Baseline.from_tensors(source.settings, random_tensors(source.settings))
+            else:
+                baseline = Baseline.from_folder(source.folder)
+            if "decode" in workload.groups:
+                yield measure(baseline, workload, self._vocab_size)
+            if "long" in workload.groups:
+                yield measure_long(baseline, workload, self._vocab_size)
+            if "batch" in workload.groups:
+                yield batch_decode(baseline.steps, workload, self._vocab_size)
+
+    def ours(self) -> Iterator[Figures]:
+        """The MTP head's rows come first, so that it is gone before memory is measured."""
+        workload, loaded = self._workload, self._load()
+        plain = self._without_drafter(loaded)
+        if loaded.runner.draft_model:
+            self.group("mtp", partial(drafting.mtp, loaded, workload))
+        del loaded
+        groups: dict[str, Callable[[], Iterable[Figures]]] = {
+            "decode": lambda: [self._with_estimate("", measure, plain)],
+            "long": lambda: [self._with_estimate("long_", measure_long, plain)],
+            "forward": lambda: short_forward(DirectEngine(plain), workload),
+            "verify": lambda: verify_costs(plain.runner.model, workload),
+            "lookup": lambda: drafting.lookup(plain, workload),
+            "serve": lambda: self._served(plain),
+            "batch": lambda: self._batch(plain),
+            "turns": lambda: [late_turn(DirectEngine(plain), workload.turns)],
+            "kv": lambda: self._kv(plain),
+        }
+        for title in filter(workload.groups.__contains__, groups):
+            self.group(title, groups[title])
+        if folder := workload.against:
+            self.group("an earlier release", lambda: self._against(folder, plain))
+        if count := workload.soak:
+            kv_per_token = plain.memory.footprint.kv_per_token
+            self.group("a long reply", lambda: [soak(Ours(plain), count, kv_per_token)])
+        if length := workload.longest_prompt:
+            model, memory = plain.runner.model, plain.memory
+            self.group("the longest prompt", lambda: [longest_prompt(model, memory, length)])
+        self._count_fallbacks(plain)
+        yield {"fallbacks": len(self._fallbacks)}
+
+    def _load(self) -> LoadedModel:
+        if "mtp" in self._workload.groups:
+            plan = plan_load(self.source, replace(self._options, speculate=True))
+            if isinstance(plan, NativePlan) and not plan.offload:
+                return build(plan)
+        return build(open_model(self.source, self._options))
+
+    def _without_drafter(self, loaded: LoadedModel) -> LoadedModel:
+        runner = ModelRunner(loaded.runner.model)
+        return replace(loaded, runner=runner, memory=self.plan.memory, options=self._options)
+
+    def _second_budget(self) -> int:
+        """What a second copy of the weights may use, beside the first and its cache."""
+        needs, workload = self.plan.memory.footprint, self._workload
+        first = needs.peak(workload.context + 2 * workload.generated, 1)
+        if 2 * first > self.plan.memory.budget:
+            raise QNextError(
+                "These rows hold the model twice, which does not fit this machine's memory. "
+                "Choose a smaller model, or cut a shape with --layers."
+            )
+        return int(self.plan.memory.budget - first)
+
+    def _count_fallbacks(self, loaded: LoadedModel) -> None:
+        self._fallbacks.update(cast(Model, loaded.runner.model).kernels.fallbacks)
+
+    def _with_estimate(
+        self, prefix: str, timing: Callable[[Ours, Workload, int], Figures], plain: LoadedModel
+    ) -> Figures:
+        workload = self._workload
+        figures = timing(Ours(plain), workload, self._vocab_size)
+        context = (workload.long_prompt if prefix else workload.prompt) + workload.generated
+        return figures | {
+            f"{prefix}total": figures["weights"] + figures[f"{prefix}peak"],
+            f"{prefix}estimate": plain.memory.expected_peak(context) / 1e9,
+        }
+
+    def _served(self, plain: LoadedModel) -> Iterator[Figures]:
+        with Ours(plain).engine as engine:  # A server's routes outlive it, and refer to its engine.
+            yield from served_streams(engine, self._workload)
+
+    def _batch(self, plain: LoadedModel) -> Iterator[Figures]:
+        with Ours(plain).engine as engine:
+            figures = batch_decode(partial(engine_steps, engine), self._workload, self._vocab_size)
+            if alone := self.figures[OURS].get("decode"):
+                figures["batch_gain"] = figures["batch_decode"] / alone
+            yield figures
+            yield lone_request(engine, self._workload)
+
+    def _kv(self, plain: LoadedModel) -> Iterator[Figures]:
+        options = replace(self._options, memory=self._second_budget(), kv_bits=8)
+        in_8 = build(open_model(self.source, options))
+        yield from quantized_kv(plain, in_8, self._workload)
+        self._count_fallbacks(in_8)
+
+    def _against(self, folder: str, plain: LoadedModel) -> Iterator[Figures]:
+        self._second_budget()
+        with running_release(folder, self.source, self.shape) as release:
+            yield from against(DirectEngine(plain), release, self._workload)
 
 
-def _measure_ours(source: Source, options: LoadOptions, workload: Workload) -> Figures:
-    """Speculation gets a load of its own, so that no other figure includes the MTP head."""
-    settled_memory()
-    figures = _measure_plain(loaded := build(open_model(source, options)), workload)
-    fallbacks = set(cast(Model, loaded.runner.model).kernels.fallbacks)
-    del loaded
-    settled_memory()
-    plan = plan_load(source, replace(options, speculate=True)) if workload.drafting else None
-    if isinstance(plan, NativePlan) and plan.mtp and not plan.offload:
-        figures |= drafting(loaded := build(plan), workload)
-        fallbacks.update(cast(Model, loaded.runner.model).kernels.fallbacks)
-    return figures | {"fallbacks": len(fallbacks)}
-
-
-def _measure_plain(loaded: LoadedModel, workload: Workload) -> Figures:
-    model, memory, runtime = loaded.runner.model, loaded.memory, Ours(loaded)
-    figures = measure(runtime, workload, model.vocab_size)
-    for prefix, length in (("", workload.prompt), ("long_", workload.long_prompt)):
-        if length:
-            figures[f"{prefix}total"] = figures["weights"] + figures[f"{prefix}peak"]
-            figures[f"{prefix}estimate"] = memory.expected_peak(length + workload.generated) / 1e9
-    if workload.soak:
-        figures |= soak(runtime, workload.soak, memory.footprint.kv_per_token)
-    if workload.streams:
-        figures |= batch_decode(partial(engine_steps, runtime.engine), workload, model.vocab_size)
-        figures["batch_gain"] = figures["batch_decode"] / figures["decode"]
-        figures |= lone_request(runtime.engine, workload)
-    runtime.engine.close()
-    if workload.turns:
-        with DirectEngine(loaded) as engine:  # This one has the stop tokens, which mark the turns.
-            figures |= late_turn(engine, workload.turns)
-    if workload.longest_prompt:
-        figures |= longest_prompt(model, memory, workload.longest_prompt)
-    return figures
+def _describe(error: Exception) -> str:
+    if isinstance(error, QNextError):
+        return str(error)
+    *_, place = traceback.extract_tb(error.__traceback__)
+    return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})."
 
 
 def bytes_per_token(plan: NativePlan, context: int) -> float:

@@ -1,86 +1,150 @@
-"""What speculation costs and gains, with the MTP head running and its acceptance scripted."""
+"""What speculation gains over plain decoding, with the drafter running and acceptance scripted."""
 
 import random
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import median
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_qnext.bench.measure import (
-    GREEDY,
-    Figures,
-    Ours,
-    Workload,
-    decode_speed,
-    random_prompt,
-    seconds,
-)
+from mlx_qnext.bench.measure import Figures, Ours, Workload, alternate, random_prompt
+from mlx_qnext.bench.serving import engine_steps
 from mlx_qnext.engine.draft_policy import DraftPolicy
-from mlx_qnext.engine.drafters import Drafter, MtpDrafter
+from mlx_qnext.engine.drafters import Drafter, LookupDrafter
+from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel
 from mlx_qnext.engine.runner import ModelRunner
 from mlx_qnext.engine.speculation import Speculator
-from mlx_qnext.model.interface import ForwardBatch, LanguageModel
-from mlx_qnext.model.mtp import MtpHead
+from mlx_qnext.model.interface import MAX_STEP_TOKENS
 
-ACCEPTANCE = 0.7
+# The chance that each draft of a block is accepted, given that those before it were.
+MTP_RATES = (0.7,) * MAX_STEP_TOKENS
+USELESS: tuple[float, ...] = ()
+
+_DECK = 20
+_UNTIMED_STEPS = 2
+_COPIED, _REPEATS = 1, 32  # The token that lookup's prompt ends in, and how many times.
 
 
 class Scripted(Speculator):
-    """Accepts each draft with a fixed probability, as with random weights none would be right."""
+    """Accepts the draft model's drafts at set rates, as with random weights none would be right."""
 
-    def __init__(self, model: LanguageModel, mtp: MtpHead, acceptance: float) -> None:
-        super().__init__(model, DraftPolicy(), mtp)
-        self._drafter = MtpDrafter(model, mtp)
-        self._acceptance, self._random = acceptance, random.Random(0)
+    def __init__(
+        self, loaded: LoadedModel, rates: Sequence[float], policy: DraftPolicy | None = None
+    ) -> None:
+        draft_model: Any = loaded.runner.draft_model
+        super().__init__(loaded.runner.model, policy or DraftPolicy(), draft_model)
+        self._rates, self._random = rates, random.Random(0)
+        self._decks: dict[int, list[float]] = defaultdict(list)
         self.accepted = self.tried = 0
 
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
-        return [self._drafter]
+        return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
 
-    def accepts(self, draft: int, sampled: int) -> bool:
-        is_accepted = self._random.random() < self._acceptance
+    def accepts(self, draft: int, sampled: int, index: int = 0) -> bool:
+        """Deals from shuffled decks of evenly spread numbers, so that a short run is not lucky."""
+        if not (deck := self._decks[index]):
+            offset = self._random.random()
+            deck += [(n + offset) / _DECK for n in self._random.sample(range(_DECK), _DECK)]
+        is_accepted = index < len(self._rates) and deck.pop() < self._rates[index]
         self.accepted, self.tried = self.accepted + is_accepted, self.tried + 1
         return is_accepted
 
 
-def drafting(loaded: LoadedModel, workload: Workload) -> Figures:
-    """Plain decoding alternates with the two kinds of drafting, since a host's speed drifts."""
-    model, speculator = loaded.runner.model, loaded.runner.speculator
-    mtp = speculator.mtp if speculator else None
-    assert isinstance(mtp, MtpHead)
-    prompt, count = random_prompt(workload.prompt, model.vocab_size), 2 * workload.generated
-    scripted = Scripted(model, mtp, ACCEPTANCE)
-    useful, useless, plain = (
-        Ours(replace(loaded, runner=ModelRunner(model, speculator)), reuses_prompts=True)
-        for speculator in (scripted, Scripted(model, mtp, 0), None)
+@dataclass
+class Trial:
+    """One way to decode some prompts together. It counts what its runs have done, for each row."""
+
+    engine: DirectEngine
+    prompts: list[list[int]]
+    count: int  # The tokens of each reply that a run times.
+    options: dict[str, Any] | None = None
+    tokens: int = 0
+    passes: int = 0
+    drafts: int = 0
+    rounds: int = 0  # The passes that verified drafts.
+
+    @classmethod
+    def of(
+        cls, loaded: LoadedModel, speculator: Speculator | None, *rest: Any, **more: Any
+    ) -> "Trial":
+        runner = ModelRunner(loaded.runner.model, speculator)
+        return cls(Ours(replace(loaded, runner=runner)).engine, *rest, **more)
+
+    def warm_up(self, runs: int = 1, like: "Trial | None" = None) -> None:
+        """Prefill, or take the snapshots of a trial `like` it, and let the draft policy learn."""
+        if like:
+            for snapshot in like.engine.scheduler.prefix_cache:
+                self.engine.scheduler.prefix_cache.restore([snapshot])
+        for _ in range(runs):
+            self.speed(self.count if self.engine.speculator else 1)
+        self.tokens = self.passes = self.drafts = self.rounds = 0
+
+    def speed(self, count: int | None = None) -> float:
+        """Tokens per second in all, over whole steps in which every prompt is decoding."""
+        rows, tokens = len(self.prompts), 0
+        running = self.engine.scheduler.running
+        with closing(engine_steps(self.engine, self.prompts, **self.options or {})) as steps:
+            while sum(sequence.is_decoding for sequence in running) < rows:
+                next(steps)
+            for _ in range(_UNTIMED_STEPS):
+                next(steps)
+            started, drafted = time.perf_counter(), [x.outputs.draft_tokens for x in running]
+            while tokens < rows * (count or self.count):
+                tokens += next(steps)
+                before, drafted = drafted, [x.outputs.draft_tokens for x in running]
+                self.passes, self.drafts = (
+                    self.passes + rows,
+                    self.drafts + sum(drafted) - sum(before),
+                )
+                self.rounds += sum(map(int.__gt__, drafted, before))
+            elapsed = time.perf_counter() - started
+        with self.engine.scheduler.lock():
+            mx.synchronize()  # The last step must not run into another trial's time.
+        self.tokens += tokens
+        return tokens / elapsed
+
+    def figures(self, name: str) -> Figures:
+        return {
+            f"{name}_tokens": self.tokens / self.passes,
+            f"{name}_length": self.drafts / max(self.rounds, 1),
+            f"{name}_share": 100 * self.rounds / self.passes,
+        }
+
+
+def gains(name: str, plain: Trial, trials: dict[str, Trial], runs: int) -> Figures:
+    """Each trial's speed over that of `plain`, with which it alternates."""
+    base, *speeds = alternate([x.speed for x in (plain, *trials.values())], runs)
+    figures = {f"{name}_plain": base}
+    for (label, trial), speed in zip(trials.items(), speeds, strict=True):
+        figures |= {f"{label}_gain": speed / base} | trial.figures(label)
+    return figures
+
+
+def mtp(loaded: LoadedModel, workload: Workload) -> Iterator[Figures]:
+    prompt = random_prompt(workload.prompt, loaded.runner.model.vocab_size)
+    scripted = Scripted(loaded, MTP_RATES)
+    plain, useful, useless = (
+        Trial.of(loaded, speculator, [prompt], 2 * workload.generated)
+        for speculator in (None, scripted, Scripted(loaded, USELESS))
     )
-
-    def speed(runtime: Ours) -> float:
-        return decode_speed([time.perf_counter() for _ in runtime.tokens(prompt, count, GREEDY)])
-
-    for runtime in (useful, useful, useless):  # The draft policies learn their timings.
-        speed(runtime)
+    plain.warm_up()
+    useful.warm_up(2)
+    useless.warm_up(like=useful)
     scripted.accepted = scripted.tried = 0
-    runs = [(speed(useful), speed(useless), speed(plain)) for _ in range(workload.runs)]
-    drafted, wasted, undrafted = map(median, zip(*runs, strict=True))
-    (start,) = (x.cache for x in plain.engine.scheduler.prefix_cache if x.length == len(prompt))
-    plain.engine.clear_snapshots()  # A longer snapshot would make each pass copy the KV buffers.
+    figures = gains("draft", plain, {"draft": useful, "useless": useless}, workload.runs)
+    yield figures | {"draft_acceptance": scripted.accepted / max(scripted.tried, 1)}
 
-    def one_pass(tokens: list[int], verify: bool) -> float:
-        batch = ForwardBatch(mx.array([tokens]), verify=verify)
-        return seconds(lambda: mx.eval(model.logits(model.forward(batch, start).hidden_states)))
 
-    # A verify pass is submitted while it is built, so one token is timed both ways.
-    passes = [([1], False), ([1], True), ([1, 2, 3, 4], True)]
-    rounds = [[one_pass(*each) for each in passes] for _ in range(12)]
-    *one, four = map(median, zip(*rounds, strict=True))
-    return {
-        "verify_cost": four / min(one),
-        "draft_plain": undrafted,
-        "draft_gain": drafted / undrafted,
-        "draft_acceptance": scripted.accepted / max(scripted.tried, 1),
-        "useless_gain": wasted / undrafted,
-    }
+def lookup(loaded: LoadedModel, workload: Workload) -> Iterator[Figures]:
+    """A bias makes the model go on repeating the prompt's last token, so every draft is right."""
+    model, count = loaded.runner.model, 2 * workload.generated
+    prompt = (random_prompt(workload.prompt, model.vocab_size) + [_COPIED] * _REPEATS)[_REPEATS:]
+    plain, bias = Trial.of(loaded, None, [prompt], count), {"logit_bias": {_COPIED: 100}}
+    copying = Trial.of(loaded, Speculator(model, DraftPolicy()), [prompt], 3 * count, bias)
+    plain.warm_up()
+    copying.warm_up(2, like=plain)
+    yield gains("lookup", plain, {"lookup": copying}, workload.runs)

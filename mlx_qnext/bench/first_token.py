@@ -1,6 +1,5 @@
 """The time to the first token: of a new process, of a late turn in a chat, and after an image."""
 
-import random
 import subprocess
 import sys
 import time
@@ -14,8 +13,7 @@ import mlx.core as mx
 import numpy as np
 from PIL import Image
 
-from mlx_qnext.bench.baseline import its_metal_kernel
-from mlx_qnext.bench.measure import Figures, seconds, settled_memory
+from mlx_qnext.bench.measure import Figures, random_chat, seconds, settled_memory
 from mlx_qnext.bench.shapes import random_source, random_tensors
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.engine.engine import DirectEngine, Messages
@@ -35,8 +33,6 @@ messages = [{"role": "user", "content": "Hi"}]
 prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
 next(mlx_lm.stream_generate(model, tokenizer, prompt))
 """
-_WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
-_QUESTION_WORDS, _ANSWER_WORDS = 60, 240
 _WARM_IMAGES = 2
 
 
@@ -58,12 +54,7 @@ def _startup(program: str, folder: Path) -> float:
 
 def late_turn(engine: DirectEngine, turns: int) -> Figures:
     """Seconds with the prefix cache and without it. Tokenizing is included."""
-    words = random.Random(turns)
-    messages = [
-        {"role": role, "content": " ".join(words.choices(_WORDS, k=count))}
-        for _ in range(turns)
-        for role, count in (("user", _QUESTION_WORDS), ("assistant", _ANSWER_WORDS))
-    ]
+    messages = random_chat(turns)
     for turn in range(max(turns - 2, 1), turns + 1):
         started = time.perf_counter()
         usage = engine.chat(messages[: 2 * turn - 1], max_tokens=1, temperature=0).usage
@@ -88,6 +79,7 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
         from mlx_vlm.models.qwen3_vl.processing_qwen3_vl import Qwen3VLImageProcessor
     except ImportError:
         raise QNextError("--picture compares with mlx-vlm. Run `pip install mlx-vlm`.") from None
+    from mlx_qnext.bench.baseline import its_metal_kernel  # It imports mlx-lm.
 
     def wait(first_token: Callable[[Image.Image], object]) -> float:
         return median([seconds(partial(first_token, image)) for image in images][_WARM_IMAGES:])

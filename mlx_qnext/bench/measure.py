@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -21,6 +23,14 @@ GREEDY: dict[str, Any] = {"temperature": 0.0}
 RECOMMENDED = QWEN_SAMPLING | {"presence_penalty": 1.5}
 
 Figures = dict[str, float]
+
+# Groups of rows. The others are slow, or need memory for the weights twice, so they must be named.
+USUAL_GROUPS = ("decode", "long", "turns", "batch", "verify", "mtp")
+GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv")
+
+_WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
+_QUESTION_WORDS, _ANSWER_WORDS = 60, 240
+_STREAM_PROMPT = 256
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,21 @@ class Workload:
     streams: int = 0
     picture: int = 0
     budgets: tuple[str, ...] = ()
+    groups: tuple[str, ...] = USUAL_GROUPS
+    clients: tuple[int, ...] = ()  # The numbers of streams through the server.
+    layers: int = 0  # What a shape is cut to.
+    baseline: bool = True
+    against: str | None = None  # The folder of an earlier release.
+
+    @property
+    def context(self) -> int:
+        """The length for the rows that decode at a long context."""
+        return self.long_prompt or self.prompt
+
+    def stream_prompts(self, count: int, vocab_size: int) -> list[list[int]]:
+        """Short prompts that differ, so that the streams of an MoE use different experts."""
+        length = min(self.prompt, _STREAM_PROMPT)
+        return [random.Random(n).choices(range(vocab_size), k=length) for n in range(count)]
 
 
 class Runtime(Protocol):
@@ -67,33 +92,23 @@ class Ours:
         if not self._reuses_prompts:
             self.engine.scheduler.prefix_cache.clear()
 
+    def speed(self, prompt: Sequence[int], count: int) -> float:
+        """Greedy decoding's tokens per second."""
+        return decode_speed([time.perf_counter() for _ in self.tokens(prompt, count, GREEDY)])
+
     def launches(self) -> Counter[str]:
         return decode_launches(self.engine.model)
 
 
 def measure(runtime: Runtime, workload: Workload, vocab_size: int) -> Figures:
     """Speeds are in tokens per second, each the best of the warm runs. Memory is in GB."""
-    weights = settled_memory()
-
-    def run(length: int, count: int, sampling: Mapping[str, Any]) -> Figures:
-        prompt = random_prompt(length, vocab_size)
-        mx.synchronize()
-        mx.reset_peak_memory()
-        started = time.perf_counter()
-        times = [time.perf_counter() for _ in runtime.tokens(prompt, count, sampling)]
-        return {
-            "prefill": length / (times[0] - started),
-            "decode": decode_speed(times),
-            "peak": (mx.get_peak_memory() - weights) / 1e9,
-        }
-
-    length, count = workload.prompt, workload.generated
-    run(length, 8, GREEDY)
-    run(length, 8, RECOMMENDED)
-    greedy = [run(length, count, GREEDY) for _ in range(workload.runs)]
-    sampled = [run(length, count, RECOMMENDED) for _ in range(workload.runs)]
+    weights, count = settled_memory(), workload.generated
+    run = partial(_run, runtime, random_prompt(workload.prompt, vocab_size), weights)
+    run(8, GREEDY)
+    run(8, RECOMMENDED)
+    greedy = [run(count, GREEDY) for _ in range(workload.runs)]
+    sampled = [run(count, RECOMMENDED) for _ in range(workload.runs)]
     launches = runtime.launches()
-    long = run(workload.long_prompt, count, GREEDY) if workload.long_prompt else {}
     return {
         "weights": weights / 1e9,
         "prefill": max(x["prefill"] for x in greedy + sampled),
@@ -102,13 +117,41 @@ def measure(runtime: Runtime, workload: Workload, vocab_size: int) -> Figures:
         "launches": launches.total(),
         "custom_kernels": launches["CustomKernel"],
         "peak": max(x["peak"] for x in greedy),
-        **{f"long_{name}": value for name, value in long.items()},
+    }
+
+
+def measure_long(runtime: Runtime, workload: Workload, vocab_size: int) -> Figures:
+    weights = settled_memory()
+    if "decode" not in workload.groups:  # Otherwise it is warm already.
+        _run(runtime, random_prompt(workload.prompt, vocab_size), weights, 8, GREEDY)
+    prompt = random_prompt(workload.long_prompt, vocab_size)
+    long = _run(runtime, prompt, weights, workload.generated, GREEDY)
+    return {"weights": weights / 1e9, **{f"long_{name}": value for name, value in long.items()}}
+
+
+def _run(
+    runtime: Runtime, prompt: list[int], weights: int, count: int, sampling: Mapping[str, Any]
+) -> Figures:
+    mx.synchronize()
+    mx.reset_peak_memory()
+    started = time.perf_counter()
+    times = [time.perf_counter() for _ in runtime.tokens(prompt, count, sampling)]
+    return {
+        "prefill": len(prompt) / (times[0] - started),
+        "decode": decode_speed(times),
+        "peak": (mx.get_peak_memory() - weights) / 1e9,
     }
 
 
 def decode_speed(times: Sequence[float]) -> float:
     """Leaves out the last token, since only mlx-lm submits another step before yielding it."""
     return (len(times) - 2) / (times[-2] - times[0])
+
+
+def alternate(timings: Sequence[Callable[[], float]], runs: int) -> list[float]:
+    """The median of each. They take turns, since a host's speed drifts."""
+    rounds = [[timing() for timing in timings] for _ in range(runs)]
+    return [*map(median, zip(*rounds, strict=True))]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -120,6 +163,15 @@ def seconds(work: Callable[[], object]) -> float:
 
 def random_prompt(length: int, vocab_size: int) -> list[int]:
     return random.Random(length).choices(range(vocab_size), k=length)
+
+
+def random_chat(turns: int) -> list[dict[str, str]]:
+    words = random.Random(turns)
+    return [
+        {"role": role, "content": " ".join(words.choices(_WORDS, k=count))}
+        for _ in range(turns)
+        for role, count in (("user", _QUESTION_WORDS), ("assistant", _ANSWER_WORDS))
+    ]
 
 
 def memory_bandwidth() -> float:

@@ -2,15 +2,18 @@
 
 import json
 import sys
+import time
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from mlx_qnext.bench.machine import describe_machine
-from mlx_qnext.bench.measure import Workload, memory_bandwidth
+from mlx_qnext.bench.measure import GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
 from mlx_qnext.bench.shapes import SHAPES
 from mlx_qnext.cli.terminal import note, write
+from mlx_qnext.engine.scheduler import LARGEST_BATCH
+from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.util.numbers import parse_size
 
@@ -19,8 +22,24 @@ REPORT_VERSION = 1
 # The defaults on a GPU and on a CPU, for the flags whose default depends on that.
 _PROMPT, _GENERATED, _LONG_PROMPT = (2048, 16), (96, 4), (32768, 0)
 _TURNS, _STREAMS = (50, 0), (8, 0)
+_CLIENTS = "1,2,4,8,16,32"
 _MODELS_HELP = f"Models, or shapes to fill with random weights: {', '.join(SHAPES)}."
 _BUDGET_HELP = "Also read experts from disk within this memory; repeatable."
+_ONLY_HELP = (
+    f"Only these groups of rows, with commas between: {', '.join(GROUPS)}; or all, or none."
+)
+_AGAINST_HELP = "Also take turns with the earlier release whose source is in this folder."
+
+
+def _drafting_rows(name: str, kind: str) -> dict[str, str]:
+    return {
+        f"{name}_gain": f"  times that with {kind}",
+        f"{name}_tokens": "    tokens a pass",
+        f"{name}_share": "    passes with drafts (%)",
+        f"{name}_length": "    their mean draft length",
+    }
+
+
 _ROWS = {
     "prefill": "prefill, {prompt:,} tokens (tok/s)",
     "decode": "decode, greedy (tok/s)",
@@ -52,11 +71,41 @@ _ROWS = {
     "batch_gain": "  times one stream",
     "lone_python": "a whole request in Python (tok/s)",
     "lone_share": "  over HTTP, as a share (%)",
+    **{
+        key: label
+        for n in range(1, LARGEST_BATCH + 1)
+        for key, label in {
+            f"serve_{n}": f"served, {n} at once, in all (tok/s)",
+            f"serve_{n}_gain": "  times one stream",
+            **({"serve_logprobs": "  with top_logprobs=5, times that"} if n == 1 else {}),
+            **({"serve_sampled": "  Qwen's sampling, times greedy"} if n == 8 else {}),
+        }.items()
+    },
+    "forward_1": "forward of 1 token (ms)",
+    "forward_16": "forward of 16 tokens (ms)",
+    "forward_cost": "  times that of 1",
+    "kv16_decode": "decode after {context:,} random KV (tok/s)",
+    "kv8_decode": "  with kv_bits=8 (tok/s)",
+    "kv8_gain": "  times that without",
+    "release_decode": "decode, in turn with a release (tok/s)",
+    "release_decode_earlier": "  the release's (tok/s)",
+    "release_decode_ratio": "  ours over the release's",
+    "release_turn": "first token at turn {turns}, in turn (s)",
+    "release_turn_earlier": "  the release's (s)",
+    "release_turn_ratio": "  ours over the release's",
+    "verify_step": "a plain step, awaited (ms)",
     "verify_cost": "verifying 4 tokens (plain steps)",
-    "draft_plain": "decode, plain again (tok/s)",
-    "draft_gain": "  times that, acceptance scripted",
-    "draft_acceptance": "  that acceptance, per token",
-    "useless_gain": "  times that, none accepted",
+    "verify_4_ms": "  in ms",
+    "verify_8_cost": "verifying 8 tokens (plain steps)",
+    "verify_8_ms": "  in ms",
+    "verify_16_cost": "verifying 16 tokens (plain steps)",
+    "verify_16_ms": "  in ms",
+    "draft_plain": "decode, plain, beside MTP (tok/s)",
+    **_drafting_rows("draft", "MTP, acceptance scripted"),
+    "draft_acceptance": "    that acceptance, per token",
+    **_drafting_rows("useless", "MTP, scripted to accept none"),
+    "lookup_plain": "decode, plain, beside lookup (tok/s)",
+    **_drafting_rows("lookup", "lookup, scripted to accept all"),
     "soak_decode": "reply of {soak:,} tokens (tok/s)",
     "soak_growth": "  memory gained (MB)",
     "soak_kv": "  its keys and values (MB)",
@@ -102,9 +151,15 @@ def bench(
     drafting: Annotated[bool, typer.Option(help="Measure speculation.")] = True,
     startup: Annotated[bool, typer.Option(help="Time a new process, for small models.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    only: Annotated[str | None, typer.Option(help=_ONLY_HELP)] = None,
+    baseline: Annotated[bool, typer.Option(help="Measure mlx-lm too.")] = True,
+    against: Annotated[str | None, typer.Option(help=_AGAINST_HELP)] = None,
+    clients: Annotated[str, typer.Option(help="The numbers of streams to serve.")] = _CLIENTS,
+    layers: Annotated[int, _count("Cut a shape to this many layers.")] = 0,
 ) -> None:
     """Measure mlx-qnext and mlx-lm, one after the other, on the same weights."""
-    from mlx_qnext.bench.compare import compare  # It imports mlx-lm.
+    from mlx_qnext.bench.compare import compare  # It imports the server, which is slow.
+    from mlx_qnext.bench.release import require_release
 
     usual = (x[not gpu_backend()] for x in (_PROMPT, _GENERATED, _LONG_PROMPT, _TURNS, _STREAMS))
     given = (prompt, generated, long_prompt, turns, streams)
@@ -115,13 +170,20 @@ def bench(
     budgets = tuple(budget or ())
     for size in budgets:
         parse_size("--budget", size)
+    if against is not None:
+        require_release(against)
+    off = {"long": not long_prompt, "turns": not turns, "batch": not streams}
+    off |= dict.fromkeys(set(GROUPS) - {"decode", *off, "forward", "serve", "kv"}, not drafting)
+    groups = tuple(group for group in _groups(only) if not off.get(group))
     lengths = prompt, generated, long_prompt, longest_prompt, soak
-    workload = Workload(*lengths, turns, runs, drafting, streams, picture, budgets)
+    choices = groups, _clients(clients), layers, baseline, against
+    workload = Workload(*lengths, turns, runs, drafting, streams, picture, budgets, *choices)
+    startup = startup and baseline and only is None
     machine, bandwidth = describe_machine(), memory_bandwidth()
     note(f"{machine['device']} ({machine['backend']}), {bandwidth:,.0f} GB/s measured")
-    results = []
+    results, watcher = [], _Progress(workload)
     for name in models or ["0.8B"]:
-        results.append(compare(name, workload, bandwidth, startup, note))
+        results.append(compare(name, workload, bandwidth, startup, watcher))
         write(sys.stderr if as_json else sys.stdout, _table(results[-1], workload))
     if as_json:
         report = {
@@ -132,6 +194,43 @@ def bench(
             "results": results,
         }
         print(json.dumps(report, indent=2))
+    if failed := [f"{x['model']}: {group}" for x in results for group in x["failures"]]:
+        raise QNextError(f"Some rows failed ({', '.join(failed)}). The reasons are above.")
+
+
+def _groups(only: str | None) -> tuple[str, ...]:
+    names = [] if only is None else only.replace(",", " ").lower().split()
+    if unknown := [name for name in names if name not in (*GROUPS, "all", "none")]:
+        raise QNextError(f"--only has no group {unknown[0]!r}. They are {', '.join(GROUPS)}.")
+    return tuple(x for x in GROUPS if {x, "all"} & {*names}) if names else USUAL_GROUPS
+
+
+def _clients(text: str) -> tuple[int, ...]:
+    words, allowed = text.replace(",", " ").split(), [*map(str, range(1, LARGEST_BATCH + 1))]
+    if not words or not {*words} <= {*allowed}:
+        raise QNextError(f"--clients takes numbers from 1 to {LARGEST_BATCH}, as in {_CLIENTS}.")
+    return tuple(sorted({*map(int, words)}))
+
+
+class _Progress:
+    """Shows each figure as soon as it is measured, and when each part began."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._start = workload, time.monotonic()
+
+    def started(self, part: str) -> None:
+        note(f"[{time.monotonic() - self._start:.0f} s] {part}")
+
+    def measured(self, figures: Figures) -> None:
+        for key in filter(figures.__contains__, _ROWS):
+            note(f"  {_label(_ROWS[key], self._workload)}: {_figure(figures[key])}", dim=True)
+
+    def failed(self, message: str) -> None:
+        note(f"  Failed: {message}")
+
+
+def _label(template: str, workload: Workload) -> str:
+    return template.format(**asdict(workload), context=workload.context)
 
 
 def _table(result: dict[str, Any], workload: Workload) -> str:
@@ -141,7 +240,7 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
     def add(labels: dict[str, str], ours: dict[str, float], baseline: dict[str, float]) -> None:
         for key in filter(ours.__contains__, labels):
             ratio = f"{ours[key] / baseline[key]:.2f}x" if baseline.get(key) else ""
-            label = labels[key].format(**asdict(workload))
+            label = _label(labels[key], workload)
             rows.append((label, _figure(baseline.get(key)), _figure(ours[key]), ratio))
 
     add(_ROWS, result["mlx-qnext"], theirs)
@@ -149,6 +248,7 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
         add(_BUDGET_ROWS, figures, {key: theirs.get(key) for key in ("prefill", "decode")})
     width = max(len(row[0]) for row in rows)
     lines = [f"{a:<{width}} {b:>10} {c:>10} {d:>7}" for a, b, c, d in rows]
+    lines += [f"Failed: {group}. {reason}" for group, reason in result["failures"].items()]
     return "\n".join([*lines, *([_BUDGET_SETUP] if result["budgets"] else []), "\n"])
 
 

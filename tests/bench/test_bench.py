@@ -1,7 +1,10 @@
 """That the benchmark compares like with like. No test here depends on a timing."""
 
 import json
+import shutil
 from itertools import takewhile
+from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -9,9 +12,11 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.bench import compare, shapes
 from mlx_qnext.bench.baseline import Baseline
-from mlx_qnext.bench.drafting import Scripted
+from mlx_qnext.bench.drafting import MTP_RATES, Scripted
 from mlx_qnext.bench.launches import count_launches
-from mlx_qnext.bench.measure import GREEDY, Ours, settled_memory
+from mlx_qnext.bench.long_context import with_random_context
+from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
+from mlx_qnext.bench.serving import served_streams
 from mlx_qnext.engine import process
 from mlx_qnext.engine.loading import build, open_model
 from mlx_qnext.engine.options import LoadOptions
@@ -26,6 +31,16 @@ BRIEF = ["--json", "--runs", 1, "--prompt", 4, "--generated", 3]
 def known_bandwidth(monkeypatch):
     """Measuring it takes seconds on a CPU."""
     monkeypatch.setattr("mlx_qnext.cli.bench.memory_bandwidth", lambda: 10.0)
+
+
+@pytest.fixture
+def small_shape(monkeypatch):
+    monkeypatch.setitem(shapes.SHAPES, "0.8B", shapes.SHAPES["0.8B"] | SMALL)
+
+
+def small_model(**options):
+    source = shapes.random_source(shapes.SHAPES["0.8B"] | SMALL)
+    return build(open_model(source, LoadOptions(speculate=False, **options)))
 
 
 def results(capsys, *arguments):
@@ -105,8 +120,80 @@ def test_the_json_report(monkeypatch, capsys):
     assert min(ours[key] for key in ("verify_cost", "draft_gain", "useless_gain")) > 0
 
 
+@pytest.mark.usefixtures("known_bandwidth", "small_shape")
+def test_only_the_named_groups_run_and_a_failure_loses_no_others(monkeypatch, capsys):
+    def broken(*_):
+        yield {"forward_1": 5.0}
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(compare, "short_forward", broken)
+    flags = ["--only", "Forward, kv", "--long-prompt", 9]
+    code, out, err = in_process(capsys, "bench", *BRIEF, *flags)
+    (result,) = json.loads(out)["results"]
+    assert code == 1 and "RuntimeError: out of memory" in result["failures"]["forward"]
+    assert not result["mlx-lm"]
+    assert {key.split("_")[0] for key in result["mlx-qnext"]} == {
+        "forward",
+        "kv16",
+        "kv8",
+        "fallbacks",
+    }
+    assert err.index("forward of 1 token (ms): 5.00") < err.index("out of memory")
+
+
+@pytest.mark.usefixtures("known_bandwidth")
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        (["--only", "decod"], "They are decode, "),
+        (["--clients", "1,65"], "from 1 to 64"),
+        (["--against", "."], "checkout of a release"),
+        (["demo", "--layers", 2], "only a shape"),
+    ],
+)
+def test_bad_flags_are_refused(monkeypatch, tmp_path, capsys, flags, remedy):
+    monkeypatch.chdir(tmp_path)
+    code, _, err = in_process(capsys, "bench", *flags)
+    assert code == 1 and remedy in err
+
+
+def test_served_streams_decode_together_from_their_first_step(monkeypatch):
+    """Left alone, the scheduler would decode the first reply between the others' prefills."""
+    engine, sizes = Ours(small_model()).engine, []
+    forward = engine.model.forward
+    monkeypatch.setattr(
+        engine.model, "forward", lambda x, *rest: sizes.append(x.tokens.shape) or forward(x, *rest)
+    )
+    workload = Workload(8, 2, 0, 0, 0, 0, 1, False, clients=(3,))
+    (figures,) = served_streams(engine, workload)
+    assert figures["serve_3"] > 0
+    assert [size for size in sizes if size[1] == 1] == [(3, 1)] * 6  # A warm-up and a run.
+
+
+def test_a_random_context_is_not_prefilled_and_has_the_models_type():
+    prompt = list(range(20))
+    engine = with_random_context(small_model(kv_bits=8), prompt).engine
+    (snapshot,) = engine.scheduler.prefix_cache
+    ((keys,),) = snapshot.cache.appended.values()
+    assert keys.buffer.quant["bits"] == 8 and keys.filled()[0].any().item()
+    assert engine.generate(prompt, max_tokens=1).usage.cached_tokens == keys.length == 10
+
+
+@pytest.mark.lengthy
+@pytest.mark.usefixtures("known_bandwidth", "small_shape")
+def test_an_earlier_release_runs_from_its_own_folder(tmp_path, capsys):
+    package = shutil.copytree(Path(qn.__file__).parent, tmp_path / "mlx_qnext")
+    flags = ["--only", "none", "--against", tmp_path, "--turns", 1]
+    ours = results(capsys, *flags)[0]["mlx-qnext"]
+    for key in ("release_decode", "release_turn"):
+        assert ours[f"{key}_ratio"] == ours[key] / ours[f"{key}_earlier"] > 0
+    (package / "__init__.py").write_text("raise SystemExit('an old release')")
+    code, _, err = in_process(capsys, "bench", *BRIEF, *flags)
+    assert code == 1 and "stopped (an old release)" in err
+
+
 def test_scripted_acceptance_is_per_token(demo):
-    scripted = Scripted(demo.model, demo.speculator.mtp, 0.7)
-    verdicts = (takewhile(bool, map(scripted.accepts, [1, 2, 3], [1, 2, 3])) for _ in range(4000))
+    scripted = Scripted(SimpleNamespace(runner=demo.scheduler.runner), MTP_RATES)
+    verdicts = (takewhile(bool, (scripted.accepts(0, 0, n) for n in range(3))) for _ in range(4000))
     assert sum(map(sum, verdicts)) / 4000 == pytest.approx(0.7 + 0.7**2 + 0.7**3, rel=0.03)
     assert scripted.accepted / scripted.tried == pytest.approx(0.7, rel=0.03)
