@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import Any
+from typing import IO, Any
 
 import mlx.core as mx
 
@@ -28,7 +28,7 @@ _WARM_TURNS = 3
 class Release:
     """An engine in another process, to which `ask` gives a timing from `release_worker`."""
 
-    def __init__(self, process: "subprocess.Popen[str]", log: Any) -> None:
+    def __init__(self, process: "subprocess.Popen[str]", log: IO[bytes]) -> None:
         assert process.stdin and process.stdout
         self._jobs, self._answers, self._log = process.stdin, process.stdout, log
 
@@ -40,7 +40,7 @@ class Release:
         if line := self._answers.readline():
             return float(line)
         self._log.seek(0)
-        *_, last = ["no message", *self._log.read().decode(errors="replace").splitlines()]
+        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         raise QNextError(f"The earlier release stopped ({last}). Check the folder of --against.")
 
 

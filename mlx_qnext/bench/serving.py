@@ -155,6 +155,6 @@ def _run_client(url: str, bodies: list[dict[str, Any]]) -> Iterator[tuple[float,
     command = [sys.executable, "-I", client.__file__]
     done = subprocess.run(command, input=job, capture_output=True, text=True, check=False)
     if done.returncode:
-        *_, last = ["no message", *done.stderr.splitlines()]
+        last = done.stderr.strip().rpartition("\n")[2]
         raise QNextError(f"The client failed ({last}). Try fewer --clients.")
     return zip(*json.loads(done.stdout), strict=True)

@@ -82,7 +82,7 @@ def test_memory_rows_count_one_model_without_its_mtp_head(tiny_folder, tmp_path,
     folders = [qn.convert(tiny_folder(x), tmp_path / x, None) for x in ("dense_text", "llama")]
     estimates = [qn.load(x, speculate=False).memory.expected_peak(4 + 3) for x in folders]
     before = settled_memory()
-    found = results(capsys, "--no-startup", *folders)
+    found = results(capsys, "--only", "decode,mtp", *folders)
     for folder, estimate, result in zip(folders, estimates, found, strict=True):
         size = sum(x.nbytes for name, x in open_tensors(folder).items() if "mtp." not in name)
         ours, theirs = result["mlx-qnext"], result["mlx-lm"]
@@ -95,12 +95,11 @@ def test_memory_rows_count_one_model_without_its_mtp_head(tiny_folder, tmp_path,
     assert "draft_gain" in found[0]["mlx-qnext"] and "draft_gain" not in found[1]["mlx-qnext"]
 
 
-@pytest.mark.usefixtures("known_bandwidth")
+@pytest.mark.usefixtures("known_bandwidth", "small_shape")
 def test_its_engines_do_not_count_each_others_weights(monkeypatch, capsys):
     """Three engines run on one copy of the weights, which may be most of the machine's memory."""
-    monkeypatch.setitem(shapes.SHAPES, "0.8B", shapes.SHAPES["0.8B"] | SMALL)
     monkeypatch.setattr(process, "held_by_engines", lambda *_: process.machine_memory())
-    (result,) = results(capsys, "--no-startup")
+    (result,) = results(capsys, "--only", "mtp")
     assert result["mlx-qnext"]["draft_gain"] > 0
 
 
