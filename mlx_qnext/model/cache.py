@@ -25,7 +25,7 @@ class FixedEntry:
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
-    rewind: Callable[[mx.array, int, int, int], mx.array] = None
+    rewind: Callable[[mx.array, int, int, int], mx.array]
 
     @property
     def nbytes(self) -> int:

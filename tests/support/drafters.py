@@ -11,7 +11,12 @@ from tests.support.paths import DATA
 
 TRAINED = DATA / "demo-dflash2"
 REFERENCES = tiny.REFERENCES / "drafters.safetensors"
-QUESTIONS = ["What are you?", "What is 23 + 45?", "Repeat: the red cat sat on a big old mat"]
+QUESTIONS = [
+    "What are you?",
+    "What is 23 + 45?",
+    "Repeat: the red cat sat on a big old mat",
+    "Replace cat with zorblat: we saw a cat, 173 ships and Oslo in the quirky harbour",
+]
 
 WINDOW = 20
 TOKENS = np.random.RandomState(0).randint(1000, size=90).tolist()
