@@ -37,7 +37,9 @@ ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
     "/v1/messages/count_tokens": CountTokens,
 }
 
-_PACE = 0.02  # Seconds between a stream's writes: faster tokens share one.
+# Seconds between a stream's writes: faster tokens share one. Each write takes the GIL from the
+# engine, so the more requests are open, the less often each is written to.
+_PACE, _PACE_PER_REQUEST, _SLOWEST_PACE = 0.02, 0.008, 0.2
 _LARGE_BODY = 1 << 20  # Bytes.
 _STOPPING = "The server is stopping. Ask again once it is back."
 _STREAM_HEADERS = [
@@ -170,7 +172,8 @@ class Handler:
                 await call.write(text or encode(adapter.keep_alive()))
                 due = time.monotonic() + self._keep_alive
             if new and outputs.unfinished:
-                await outputs.wait(_PACE)
+                pace = max(_PACE, _PACE_PER_REQUEST * len(self._tasks))
+                await outputs.wait(min(pace, _SLOWEST_PACE))
         return encode(adapter.closing(outputs.replies()))
 
     def _progress(self, label: str) -> Callable[[int, int], None]:

@@ -9,6 +9,7 @@ import pytest
 
 from mlx_qnext.engine import service
 from mlx_qnext.engine.sequence import Sequence
+from mlx_qnext.server.outputs import OutputQueue
 from mlx_qnext.server.running import serving
 from tests.support import user
 from tests.support.server import (
@@ -101,6 +102,24 @@ def test_a_queued_stream_is_kept_alive_and_a_full_queue_refuses():
                 refusal(response := server.post(route, stream=True), 503)
                 assert response.headers["retry-after"]
         eventually(lambda: server.post(CHAT).status_code == 200)
+
+
+def test_a_stream_is_written_to_less_often_among_many_requests(server, monkeypatch):
+    pauses, wait = [], OutputQueue.wait
+
+    async def watched(self, seconds, eager=False):
+        pauses.extend([] if eager else [seconds])
+        await wait(self, seconds if eager else 0, eager)
+
+    monkeypatch.setattr(OutputQueue, "wait", watched)
+    request = body(TEXT, limit=4) | {"stream": True}
+    server.http.post(TEXT, json=request)
+    assert set(pauses) <= {0.02}
+    with ThreadPoolExecutor(5) as clients, server.engine.scheduler.lock():
+        for _ in range(5):
+            clients.submit(server.http.post, TEXT, json=request)
+        eventually(lambda: len(server.engine.scheduler.waiting) == 5)
+    assert max(pauses) == pytest.approx(0.04)
 
 
 def test_a_stop_while_a_body_is_arriving_is_a_503(server):
