@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.checkpoint.block_draft.build import build_drafter
 from mlx_qnext.checkpoint.block_draft.folder import open_drafter
 from mlx_qnext.checkpoint.config import read_config
@@ -117,8 +118,10 @@ def test_a_compiled_draft_is_the_same(target, tmp_path, monkeypatch):
     monkeypatch.setattr(target[0], "kernels", Kernels(None, compiles=True))
     harness = Harness(target, tmp_path, "dflash2")
     cache = harness.check(harness.observe(harness.empty(), 0, 20), [20])
-    assert harness.drafter.compiled_shapes == {(1, 8)}
-    harness.check(harness.observe(cache, 20, 21), [21])
+    cache = harness.observe(cache, 20, 21)
+    hidden, _ = harness.drafter.hidden_states(mx.array(TOKENS[21:22]), cache)
+    assert any(name.startswith("Compiled") for name in count_launches(hidden))
+    harness.check(cache, [21])
 
 
 @pytest.mark.parametrize(

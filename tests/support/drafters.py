@@ -15,7 +15,7 @@ QUESTIONS = [
     "What are you?",
     "What is 23 + 45?",
     "Repeat: the red cat sat on a big old mat",
-    "Replace cat with zorblat: we saw a cat, 173 ships and Oslo in the quirky harbour",
+    "Replace cat with dog: my cat saw 17 zorbs, Oslo",
 ]
 
 WINDOW = 20

@@ -5,13 +5,12 @@ gathered, so plain decoding pays little for having a drafter.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from threading import get_ident
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.compiled import Compiled
 from mlx_qnext.model.block_draft.heads import Head
 from mlx_qnext.model.block_draft.network import DraftNetwork, Fixed, WholeContext
 from mlx_qnext.model.cache import Backlog, FixedEntry, ModelCache
@@ -33,9 +32,7 @@ class BlockDrafter:
         self.head, self._network, self._dtype = head, network, dtype
         self._fixed = [name for name, entry in self.layout.items() if type(entry) is FixedEntry]
         self._appended = [name for name in self.layout if name not in self._fixed]
-        self.compiled_shapes: set[tuple[int, ...]] = set()  # Rows and padded backlog.
-        # One function for each thread, as in `Stack`.
-        self._compiled: dict[int, Callable] = defaultdict(lambda: mx.compile(network.__call__))
+        self._compiled = Compiled(network.kernels, network)
 
     def observe(self, cache: ModelCache, tokens: mx.array, hidden_states: mx.array) -> ModelCache:
         rows, count = tokens.shape
@@ -43,8 +40,9 @@ class BlockDrafter:
             # Submitted now, or nothing would evaluate it while no draft is made. The newest states
             # are left out, because their pass must not be submitted from here.
             cache = self._taken_in(cache)
-            mx.async_eval(self._own_arrays(cache))
-        each = mx.split(hidden_states, rows) if rows > 1 else [hidden_states]
+            mx.async_eval(cache.part(self.layout).arrays())
+        # A view of part of a prefill's chunk would keep all of that in memory.
+        each = mx.split(hidden_states, rows) if rows > 1 else [mx.contiguous(hidden_states)]
         pairs = zip(cache.backlogs, each, strict=True)
         backlogs = tuple(Backlog((*backlog.hidden_states, new)) for backlog, new in pairs)
         cache = replace(cache, backlogs=backlogs)
@@ -61,21 +59,14 @@ class BlockDrafter:
         return self.head(hidden[:, first : first + length], tokens, perturb), cache
 
     def hidden_states(self, anchors: mx.array, cache: ModelCache) -> tuple[mx.array, ModelCache]:
-        """-> [B, block, hidden]. It is always the whole block, as the drafter was trained on it.
-
-        The first pass of a shape checks its kernels, and later ones are compiled.
-        """
+        """-> [B, block, hidden]. It is always the whole block, as the drafter was trained on it."""
         if max(map(len, cache.backlogs)) > MAX_STEP_TOKENS:
             cache = self._taken_in(cache)
         tapped, counts, fixed, whole = self._inputs(cache, _BACKLOG_STEP)
-        kernels, shape = self._network.kernels, tapped.shape[:2]
-        if shape in self.compiled_shapes:
-            hidden, fixed = self._compiled[get_ident()](anchors, tapped, counts, fixed)
-        else:
-            skipped_checks = kernels.skipped_checks
+        if whole:
             hidden, fixed = self._network(anchors, tapped, counts, fixed, whole)
-            if kernels.compiles and not whole and kernels.skipped_checks == skipped_checks:
-                self.compiled_shapes.add(shape)
+        else:
+            hidden, fixed = self._compiled(tapped.shape, anchors, tapped, counts, fixed)
         return hidden, _updated(cache, fixed, whole)
 
     def check_kernels(self) -> None:
@@ -110,10 +101,6 @@ class BlockDrafter:
         appended = {name: cache.appended[name] for name in self._appended}
         whole = WholeContext(appended, counts) if appended else None
         return tapped, mx.array(counts), {name: cache.fixed[name] for name in self._fixed}, whole
-
-    def _own_arrays(self, cache: ModelCache) -> list[mx.array]:
-        buffers = [row.buffer for name in self._appended for row in cache.appended[name]]
-        return [cache.fixed[name] for name in self._fixed] + [x for b in buffers for x in b.arrays]
 
 
 def _updated(cache: ModelCache, fixed: Fixed, whole: WholeContext | None) -> ModelCache:
