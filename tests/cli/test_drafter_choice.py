@@ -25,7 +25,7 @@ def known_model(mock_hub, tmp_path):
 
 def drafter_of(model, may_ask=False, **flags):
     with LoadFlags(flags).load(model, may_ask) as engine:
-        return engine.runner.draft_model and engine.runner.draft_model.name
+        return engine.speculator and engine.speculator.draft_model.name
 
 
 def test_chat_offers_the_published_drafter_and_every_command_then_uses_it(

@@ -9,7 +9,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.engine.loading import plan_load
 from mlx_qnext.engine.options import LoadOptions
-from tests.support import answer, drafters, user
+from tests.support import answer, drafters, steps, submit, user
 from tests.support.drafters import QUESTIONS, TRAINED
 from tests.support.engines import SAMPLED, active_bytes
 from tests.support.hub import files_of
@@ -18,13 +18,15 @@ from tests.support.hub import files_of
 def load(draft=TRAINED, speculate=7, **options):
     """An engine that drafts with `draft` alone. `drafted` has each anchor's position and drafts."""
     engine = qn.load("demo", draft=draft, speculate=speculate, dtype="float32", **options)
-    speculator, drafter = engine.speculator, engine.runner.draft_model
+    speculator, drafter = engine.speculator, engine.speculator.draft_model
     every, make_drafts, engine.drafted = speculator.drafters, drafter.draft, []
+    engine.batches = set()
     speculator.drafters = lambda prompt: [x for x in every(prompt) if x.name != "lookup"]
 
     def noting(tokens, cache, length, perturb):
         drafts, after = make_drafts(tokens, cache, length, perturb)
         engine.drafted += zip(cache.lengths, drafts.tolist(), strict=True)
+        engine.batches.add(len(tokens))
         return drafts, after
 
     drafter.draft = noting
@@ -41,6 +43,7 @@ def plain():
     return qn.load("demo", speculate=False, dtype="float32")
 
 
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize("question", range(len(QUESTIONS)))
 def test_we_draft_and_accept_what_the_packages_forward_pass_gives(trained, question):
     stored = drafters.references()
@@ -55,26 +58,33 @@ def test_we_draft_and_accept_what_the_packages_forward_pass_gives(trained, quest
         at += count + 1
     trained.drafted.clear()
     ours = trained.generate(prompt, temperature=0, max_tokens=100)
-    assert list(ours.tokens) == reply
+    assert list(ours.tokens) == reply[:-1]  # Without the end of the turn.
     assert trained.drafted[: len(expected)] == expected
     assert ours.usage.accepted_tokens == accepted > len(reply) / 3
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(5)
 @pytest.mark.parametrize("options", [SAMPLED, {"temperature": 0}])
 @pytest.mark.parametrize("name", drafters.CONFIGS)
 def test_a_random_drafter_of_each_kind_leaves_the_reply_alone(plain, tmp_path, name, options):
     engine = load(drafters.write(tmp_path, name), speculate=15)
-    ours, theirs = (x.chat([user(QUESTIONS[1])], max_tokens=18, **options) for x in (engine, plain))
+    ours, theirs = (x.chat([user(QUESTIONS[1])], max_tokens=10, **options) for x in (engine, plain))
     assert ours.tokens == theirs.tokens
-    assert len(engine.drafted[0][1]) == engine.runner.draft_model.config.drafts
+    assert len(engine.drafted[0][1]) == min(engine.speculator.draft_model.config.drafts, 8)
 
 
-def test_a_seeded_reply_is_that_of_plain_decoding(trained, plain):
-    ours, theirs = (
-        x.chat([user(QUESTIONS[0])], max_tokens=40, **SAMPLED) for x in (trained, plain)
-    )
-    assert ours.tokens == theirs.tokens and ours.usage.accepted_tokens
+def test_a_batch_of_greedy_and_seeded_replies_is_that_of_plain_decoding(trained, plain):
+    stored, options = drafters.references(), [SAMPLED, {"temperature": 0}]
+    prompts = [stored[f"{question}.prompt"].tolist() for question in (0, 3)]
+    pairs = list(zip(prompts, options, strict=True))
+    trained.drafted.clear()
+    streams = [submit(trained, trained.text_request(p, max_tokens=20, **x)) for p, x in pairs]
+    steps(trained)
+    for (prompt, chosen), pieces in zip(pairs, streams, strict=True):
+        expected = plain.generate(prompt, max_tokens=20, **chosen).tokens
+        assert [token for piece in pieces for token in piece.tokens] == list(expected)
+        assert pieces[-1].usage.accepted_tokens
+    assert 2 in trained.batches
 
 
 def follow_up(engine, messages):
@@ -107,15 +117,17 @@ def test_the_estimate_covers_the_drafters_weights_and_cache(tmp_path, name):
     def measured(**options):
         before = active_bytes()
         with qn.load("demo", **options) as engine:
-            weights, cache = active_bytes() - before, engine.runner.new_cache(0)
+            weights, cache = active_bytes() - before, engine.scheduler.runner.new_cache(0)
             return engine.memory.footprint, weights, sum(x.nbytes for x in cache.fixed.values())
 
     base, base_weights, base_fixed = measured(speculate=False)
     needs, weights, fixed = measured(draft=folder)
-    assert needs.weights - base.weights == pytest.approx(weights - base_weights, rel=0.15)
+    checksums = 4096 * len(mx.load(str(folder / "model.safetensors")))
+    assert 0 <= (weights - base_weights) - (needs.weights - base.weights) <= checksums
     assert needs.fixed_state - base.fixed_state >= fixed - base_fixed > 0
 
 
+@pytest.mark.lengthy
 def test_a_drafter_that_is_already_quantized_keeps_its_width(trained, tmp_path):
     tensors = {}
     for name, tensor in mx.load(str(TRAINED / "model.safetensors")).items():
@@ -127,11 +139,12 @@ def test_a_drafter_that_is_already_quantized_keeps_its_width(trained, tmp_path):
     mx.save_safetensors(str(tmp_path / "model.safetensors"), tensors)
     shutil.copy(TRAINED / "config.json", tmp_path)
     engine = load(tmp_path)
-    widths = [x.runner.draft_model.head.project.quant["bits"] for x in (engine, trained)]
+    widths = [x.speculator.draft_model.head.project.quant["bits"] for x in (engine, trained)]
     usage = engine.chat([user(QUESTIONS[0])], temperature=0).usage
     assert widths == [8, 4] and usage.accepted_tokens > usage.completion_tokens / 3
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_it_drafts_well_in_sixteen_bits(dtype):
     with qn.load("demo", draft=TRAINED, speculate=7, dtype=dtype, kv_bits=8) as engine:

@@ -5,10 +5,14 @@ from collections import Counter
 import mlx.core as mx
 import pytest
 
+from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
 from mlx_qnext.bench.launches import VIEWS
 from mlx_qnext.bench.shapes import SHAPES, random_tensors
+from mlx_qnext.checkpoint.block_draft.build import build_drafter
+from mlx_qnext.checkpoint.block_draft.folder import open_drafter
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.kernels.backend import run_on_metal
+from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 
 # Widths do not change the count, so they are small.
@@ -73,3 +77,27 @@ def test_launches_per_token(shape, launches, kernels, monkeypatch):
     mx.eval(cache.arrays())
     found = trace(model, cache)
     assert (found.total(), found["CustomKernel"]) == (launches, kernels), found
+
+
+def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(mx, "dequantize", dequantize)
+    settings = SHAPES["27B"] | NARROW | {"num_hidden_layers": 8, "vocab_size": 256}
+    checkpoint = open_checkpoint(settings, random_tensors(settings))
+    model = checkpoint.architecture.build(checkpoint.builder(Unchecked(), mx.bfloat16))
+    small = {"vocab_size": 256, "mask_token_id": 0, "target_layer_ids": [0, 1, 2, 3, 4]}
+    source = random_drafter(DRAFT_SHAPES["27B-DFlash2"] | NARROW | small | {"sliding_window": 8})
+    drafter = build_drafter(open_drafter(source, "27B", model.config), model)
+    cache, names = ModelCache.empty(drafter.layout), []
+    mx.eval(cache.arrays())
+
+    def draft(tokens, tapped):
+        return drafter.draft(tokens[0, :1], drafter.observe(cache, tokens, tapped), 7, None)[0]
+
+    def record(entry):
+        if entry["type"] == "primitive" and entry["name"] not in VIEWS:
+            names.append(entry["name"])
+
+    tapped = mx.zeros((1, 4, drafter.config.tapped_size), mx.bfloat16)
+    mx.export_function(record, draft, mx.array([[1, 2, 3, 4]]), tapped)
+    assert (len(names), names.count("CustomKernel")) == (0, 0), Counter(names)

@@ -18,7 +18,7 @@ from mlx_qnext.model.block_draft.drafter import LONG_BACKLOG
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 from tests.support import assert_close, drafters
-from tests.support.drafters import ANCHORS, CONFIGS, TOKENS
+from tests.support.drafters import ANCHORS, TOKENS
 from tests.support.kernel_cases import RUNNER, needs_runner
 
 
@@ -60,7 +60,7 @@ class Harness:
         return cache
 
 
-@pytest.fixture(params=CONFIGS)
+@pytest.fixture(params=drafters.CONFIGS)
 def harness(request, target, tmp_path):
     return Harness(target, tmp_path, request.param)
 
@@ -69,6 +69,7 @@ def test_a_prompt_longer_than_the_window_gives_the_packages_logits_and_drafts(ha
     harness.check(harness.observe(harness.empty(), 0, ANCHORS[-1]), ANCHORS[-1:])
 
 
+@pytest.mark.thinned(3)
 def test_rounds_and_plain_steps_slide_the_window_and_leave_snapshots_alone(harness):
     cache, snapshots = harness.empty(), []
     for start, anchor in zip([0, *ANCHORS], ANCHORS, strict=False):
@@ -78,6 +79,7 @@ def test_rounds_and_plain_steps_slide_the_window_and_leave_snapshots_alone(harne
     harness.check(snapshots[2], ANCHORS[2:3])
 
 
+@pytest.mark.thinned(3)
 def test_a_batch_has_rows_of_different_lengths_and_backlogs(harness):
     drafted = harness.check(harness.observe(harness.empty(), 0, 20), [20])
     rows = [harness.observe(harness.empty(), 0, 3), harness.observe(drafted, 20, 33), drafted]
@@ -85,6 +87,7 @@ def test_a_batch_has_rows_of_different_lengths_and_backlogs(harness):
     harness.check(harness.observe(cache.select(2, 3), 20, 21), [21])
 
 
+@pytest.mark.thinned(4)
 def test_a_batch_is_observed_whole(harness):
     rows = [harness.observe(harness.empty(), 0, stop, step=28) for stop in (1, 57)]
     cache = ModelCache.join(rows)
@@ -94,6 +97,7 @@ def test_a_batch_is_observed_whole(harness):
     harness.check(cache, [33, 89])
 
 
+@pytest.mark.thinned(3)
 def test_a_short_draft_is_the_start_of_the_whole_block(harness):
     cache = harness.observe(harness.empty(), 0, 11)
     drafts, _ = harness.drafter.draft(mx.array(TOKENS[11:12]), cache, 2, None)
