@@ -97,16 +97,16 @@ class LoadFlags(dict[str, Any]):
             return
         if model is None:
             raise QNextError("With --split, every rank needs the model's name. Give it.")
+        if self.get("draft_depth") or self.get("mtp") or self.get("draft") not in (None, "off"):
+            raise QNextError(
+                "A split model does not speculate. Leave out --draft, --draft-depth and --mtp."
+            )
         if Link().rank:
             self._load_split(model)
 
     def _load_split(self, model: str) -> DirectEngine:
         drafting = ("draft", "draft_depth", "mtp", "speculate")
         options = {name: x for name, x in self.items() if name not in drafting}
-        if self.get("draft_depth") or self.get("mtp") or self.get("draft") not in (None, "off"):
-            raise QNextError(
-                "A split model does not speculate. Leave out --draft, --draft-depth and --mtp."
-            )
         if (engine := load_split(model, **options)) is None:
             raise typer.Exit
         return engine

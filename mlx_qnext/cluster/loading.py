@@ -67,12 +67,12 @@ def load_split(model: PathLike, split: str, **options: Any) -> SplitEngine | Non
     options are those of `load`, and `memory` is each rank's own. A rank that loses another, or
     hears nothing for `timeout` seconds, prints an error and ends its process.
     """
+    if options.pop("draft", None) not in (None, "off"):
+        raise QNextError("A split model does not speculate. Leave out draft.")
     link, is_pipeline = Link(), split == "pipeline"
     with link.together():
         if split not in ("pipeline", "tensor"):
             raise QNextError(f"split must be 'pipeline' or 'tensor', not {split!r}.")
-        if options.pop("draft", None) not in (None, "off"):
-            raise QNextError("A split model does not speculate. Leave out draft.")
         plan = open_model(model, chosen := SplitOptions(**options))
         if isinstance(plan, MlxLmPlan):
             raise QNextError(f"{plan.reason}, so this model cannot be split. Leave out the split.")

@@ -1,6 +1,7 @@
 """Pins the launches of one decode step on Metal, before compilation, for the published shapes."""
 
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -12,7 +13,7 @@ from mlx_qnext.checkpoint.block_draft.build import build_drafter
 from mlx_qnext.checkpoint.block_draft.folder import open_drafter
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.kernels.backend import run_on_metal
-from mlx_qnext.model.cache import ModelCache
+from mlx_qnext.model.cache import Backlog, ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 
 # Widths do not change the count, so they are small.
@@ -92,12 +93,12 @@ def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
     mx.eval(cache.arrays())
 
     def draft(tokens, tapped):
-        return drafter.draft(tokens[0, :1], drafter.observe(cache, tokens, tapped), 7, None)[0]
+        return drafter.draft(tokens, replace(cache, backlogs=(Backlog((tapped,)),)), 7, None)[0]
 
     def record(entry):
         if entry["type"] == "primitive" and entry["name"] not in VIEWS:
             names.append(entry["name"])
 
     tapped = mx.zeros((1, 4, drafter.config.tapped_size), mx.bfloat16)
-    mx.export_function(record, draft, mx.array([[1, 2, 3, 4]]), tapped)
+    mx.export_function(record, draft, mx.array([1]), tapped)
     assert (len(names), names.count("CustomKernel")) == (0, 0), Counter(names)
