@@ -1,4 +1,4 @@
-// x [ROWS, WIDTH] times a quantized matrix's transpose, reading each weight once for all rows.
+// Up to ROWS rows of x times a quantized matrix's transpose, reading each weight once for all rows.
 // A lane takes a run of TAKE packed words at a time, from each of OUTPUTS rows of the matrix.
 // SPLIT SIMD groups share those rows, so that a matrix with few long rows still fills the GPU.
 
@@ -13,6 +13,7 @@ threadgroup float partial[GROUPS][OUTPUTS * ROWS];
 
 const uint lane = thread_index_in_simdgroup;
 const uint group = simdgroup_index_in_threadgroup;
+const uint rows = ROWS <= 2 ? ROWS : numbers[0];  // Spare rows repeat the last.
 const size_t first = size_t(thread_position_in_grid.x / (32 * SPLIT)) * OUTPUTS;
 const auto inputs = reinterpret_cast<const device qn_pack<T, PER_WORD>*>(x);
 const auto runs = reinterpret_cast<const device qn_pack<uint, TAKE>*>(packed) + first * RUNS;
@@ -40,7 +41,7 @@ for (uint run = group % SPLIT * 32 + lane; run < RUNS; run += 32 * SPLIT) {
     float values[ROWS][PER_WORD];
 #pragma unroll
     for (uint r = 0; r < ROWS; ++r) {
-      const qn_pack<T, PER_WORD> pack = inputs[(r * RUNS + run) * TAKE + w];
+      const qn_pack<T, PER_WORD> pack = inputs[(metal::min(r, rows - 1) * RUNS + run) * TAKE + w];
 #pragma unroll
       for (uint i = 0; i < PER_WORD; ++i) {
         values[r][i] = static_cast<float>(pack.values[i]);
@@ -51,11 +52,7 @@ for (uint run = group % SPLIT * 32 + lane; run < RUNS; run += 32 * SPLIT) {
       const uint halves[2] = {words[o][w] | EXPONENT, words[o][w] >> 16 | EXPONENT};
 #pragma unroll
       for (uint i = 0; i < PER_WORD; ++i) {
-        // Masked into the mantissa of a power of two, a level needs no slow integer conversion.
-        const uint place = i * BITS % 16;
-        const uint power = (127 + 23 - place) << 23;
-        const uint raised = halves[i * BITS / 16] & (power | ((1u << BITS) - 1) << place);
-        const float level = as_type<float>(raised) - as_type<float>(power);
+        const float level = qn_level<BITS>(halves[i * BITS / 16], i * BITS % 16);
         const float weight = level * scale[o] + offset[o];
 #pragma unroll
         for (uint r = 0; r < ROWS; ++r) {
@@ -74,7 +71,7 @@ for (uint i = 0; i < OUTPUTS * ROWS; ++i) {
   }
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
-if (group % SPLIT == 0 && lane < OUTPUTS * ROWS) {
+if (group % SPLIT == 0 && lane < OUTPUTS * ROWS && lane % ROWS < rows) {
   float total = 0.0f;
 #pragma unroll
   for (uint part = 0; part < SPLIT; ++part) {

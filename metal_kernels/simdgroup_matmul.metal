@@ -1,128 +1,157 @@
-// x [ROWS, WIDTH] times a 4-bit matrix's transpose, in 8 x 8 SIMD-group matrices, so that eight
-// rows cost what one does. T has 16 bits. The levels are multiplied as they are, and each group's
-// scale and offset apply to its sum. A threadgroup owns 8 * TILES rows of the matrix, along which
-// its SPLIT SIMD groups take turns, TAKE groups of weights at a time.
+// x [rows, WIDTH] times a quantized matrix's transpose, in 8 x 8 SIMD-group matrices. T has 16 bits.
+// The levels are multiplied as they are, four bits at a time, and each group's scale and offset
+// apply to its sum. A threadgroup multiplies 8 * BLOCKS rows of x by 8 * TILES rows of the matrix,
+// along which its SPLIT SIMD groups take turns, TAKE groups of weights at a time.
 
 constexpr uint SCALES = WIDTH / GROUP;
 constexpr uint RUNS = SCALES / TAKE;
-constexpr uint WORDS = GROUP / 32;  // A lane's share of a group.
+// A group is cut into eight slots of STEPS neighbours, and each product takes one from every slot.
+constexpr uint STEPS = GROUP / 8;
+constexpr uint WORDS = 2 * STEPS * BITS / 32;  // A lane's two slots.
+constexpr uint BASES = BITS == 4 ? BASE : 17 * BASE;  // What the bases add to a level.
+typedef qn_pack<uint, WORDS> Levels;
+typedef qn_pack<uint, STEPS / 2> Inputs;
 
 threadgroup float partial[SPLIT][TILES * 64];
 
 const uint lane = thread_index_in_simdgroup;
+const uint group = simdgroup_index_in_threadgroup;
 const uint row = QN_MATRIX_ROW(lane);
 const uint column = QN_MATRIX_COLUMN(lane);
-const size_t first = size_t(threadgroup_position_in_grid.x) * TILES * 8;
-const size_t cell = (first + row) * SCALES;
-typedef qn_pack<uint, WORDS> Levels;
-typedef qn_pack<uint, TAKE / 2> Run;  // Of scales or offsets.
-typedef qn_pack<uint, 2> Inputs;
+const uint rows = numbers[0];
+const uint outputs = packed_shape[0];
+// Threadgroups that read the same weights are neighbours, so that they share the GPU's cache.
+const uint first_row = threadgroup_position_in_grid.x * BLOCKS * 8;
+// The last threadgroup steps back to fit the matrix, and writes only the outputs that are its own.
+const uint own = threadgroup_position_in_grid.y * TILES * 8;
+const uint first = metal::min(own, outputs - TILES * 8);
+const size_t cell = size_t(first + row) * SCALES;
 const auto levels = reinterpret_cast<const device Levels*>(packed) + cell * 4 + column / 2;
-const auto scale_runs = reinterpret_cast<const device Run*>(scales) + cell / TAKE;
-const auto offset_runs = reinterpret_cast<const device Run*>(offsets) + cell / TAKE;
-// The inputs that meet this lane's row of the right-hand matrix. Spare columns repeat the last.
-const auto inputs = reinterpret_cast<const device Inputs*>(x) + row / 2 * 2 * WORDS + row % 2;
-const auto left_inputs = inputs + metal::min(column, uint(ROWS - 1)) * (WIDTH / 4);
-const auto right_inputs = inputs + metal::min(column + 1, uint(ROWS - 1)) * (WIDTH / 4);
+const auto scale_pairs = reinterpret_cast<const device uint*>(scales) + cell / 2;
+const auto offset_pairs = reinterpret_cast<const device uint*>(offsets) + cell / 2;
+const auto inputs = reinterpret_cast<const device Inputs*>(x);
+uint slots[BLOCKS][2];  // Where this lane's inputs begin. Spare rows repeat the last.
+#pragma unroll
+for (uint i = 0; i < BLOCKS * 2; ++i) {
+  const uint input_row = first_row + i / 2 * 8 + QN_RIGHT_COLUMN(lane, i % 2);
+  slots[i / 2][i % 2] = metal::min(input_row, rows - 1) * SCALES * 8 + QN_RIGHT_ROW(lane, i % 2);
+}
 
 // The test keeps this in a register: an instruction takes only one constant, and the mask is one.
-const uint bases = packed_shape[0] > 0 ? BASE_BITS * 0x10001u : 0u;
-simdgroup_matrix<T, 8, 8> ones = qn_matrix<T>(static_cast<T>(1.0f), static_cast<T>(1.0f));
-float sums[TILES][2] = {};
+const uint bases = outputs > 0 ? BASE_BITS * 0x10001u : 0u;
+const uint high_bases = bases + (4u << MANTISSA) * 0x10001u;  // Sixteen times as much.
+const uint ones = as_type<ushort>(static_cast<T>(1.0f)) * 0x10001u;
+float sums[BLOCKS][TILES][2] = {};
 Levels next_words[TILES][TAKE] = {};
-Run next_scale[TILES] = {};
-Run next_offset[TILES] = {};
+uint next_scale[TILES] = {};
+uint next_offset[TILES] = {};
 // Each turn prefetches the next turn's weights, so the first turn has none to multiply.
 #pragma unroll 1
-for (uint turn = 0; turn * SPLIT + simdgroup_index_in_threadgroup < RUNS + SPLIT; ++turn) {
-  const uint next = turn * SPLIT + simdgroup_index_in_threadgroup;
-  Levels words[TILES][TAKE];
-  Run scale[TILES];
-  Run offset[TILES];
+for (uint next = group; next < RUNS + SPLIT; next += SPLIT) {
+  const uint start = (next < SPLIT ? 0 : next - SPLIT) * TAKE;
+  uint words[TILES][TAKE][WORDS];  // Each has 16 bits of either slot.
+  uint scale[TILES];
+  uint offset[TILES];
 #pragma unroll
   for (uint i = 0; i < TILES * TAKE; ++i) {
-    words[i / TAKE][i % TAKE] = next_words[i / TAKE][i % TAKE];
+    const Levels pack = next_words[i / TAKE][i % TAKE];
+#pragma unroll
+    for (uint w = 0; w < WORDS; ++w) {
+      words[i / TAKE][i % TAKE][w] =
+          qn_halves(pack.values[w / 2], w, pack.values[(WORDS + w) / 2], WORDS + w);
+    }
     scale[i / TAKE] = next_scale[i / TAKE];
     offset[i / TAKE] = next_offset[i / TAKE];
   }
   // The inputs are in the GPU's cache. They are loaded first, so as not to wait behind the weights.
-  const size_t start = (turn == 0 ? 0 : next - SPLIT) * TAKE * (GROUP / 4);
-  Inputs left[TAKE * WORDS];
-  Inputs right[TAKE * WORDS];
+  Inputs values[TAKE][BLOCKS][2];
 #pragma unroll
-  for (uint i = 0; i < TAKE * WORDS; ++i) {
-    left[i] = left_inputs[start + i / WORDS * (GROUP / 4) + i % WORDS * 2];
-    right[i] = right_inputs[start + i / WORDS * (GROUP / 4) + i % WORDS * 2];
+  for (uint g = 0; g < TAKE; ++g) {
+#pragma unroll
+    for (uint i = 0; i < BLOCKS * 2; ++i) {
+      values[g][i / 2][i % 2] = (inputs + (slots[i / 2][i % 2] + start * 8))[g * 8];
+    }
   }
   if (next < RUNS) {
-    const auto source = levels + next * TAKE * 4;
 #pragma unroll
     for (uint t = 0; t < TILES; ++t) {
 #pragma unroll
       for (uint g = 0; g < TAKE; ++g) {
-        next_words[t][g] = source[(t * 8 * SCALES + g) * 4];
+        next_words[t][g] = (levels + next * TAKE * 4)[(t * 8 * SCALES + g) * 4];
       }
-      next_scale[t] = (scale_runs + next)[t * 8 * RUNS];
-      next_offset[t] = (offset_runs + next)[t * 8 * RUNS];
+      next_scale[t] = (scale_pairs + next * TAKE / 2)[t * 4 * SCALES];
+      next_offset[t] = (offset_pairs + next * TAKE / 2)[t * 4 * SCALES];
     }
   }
-  if (turn == 0) {
+  if (next < SPLIT) {
     continue;
   }
 #pragma unroll
   for (uint g = 0; g < TAKE; ++g) {
-    simdgroup_matrix<float, 8, 8> input_sums = qn_matrix<float>(0.0f, 0.0f);
-    simdgroup_matrix<float, 8, 8> dots[TILES];
+    uint right[BLOCKS][STEPS];
+    qn_pack<float, 2> input_sums[BLOCKS] = {};
 #pragma unroll
-    for (uint t = 0; t < TILES; ++t) {
-      dots[t] = input_sums;
+    for (uint i = 0; i < STEPS * BLOCKS; ++i) {
+      const uint b = i % BLOCKS;
+      const uint s = i / BLOCKS;
+      right[b][s] = qn_halves(values[g][b][0].values[s / 2], s, values[g][b][1].values[s / 2], s);
+      input_sums[b] = qn_multiply<T>(ones, right[b][s], input_sums[b]);
     }
 #pragma unroll
-    for (uint w = 0; w < WORDS; ++w) {
+    for (uint t = 0; t < TILES; t += 2) {
+      qn_pack<float, 4> dots[BLOCKS] = {};
 #pragma unroll
-      for (uint i = 0; i < 4; ++i) {
-        simdgroup_matrix<T, 8, 8> values =
-            qn_matrix<T>(qn_half_of<T>(left[g * WORDS + w].values[i / 2], i % 2),
-                         qn_half_of<T>(right[g * WORDS + w].values[i / 2], i % 2));
-        simdgroup_multiply_accumulate(input_sums, ones, values, input_sums);
+      for (uint i = 0; i < WORDS * 4; ++i) {
+        // Masked into a base's mantissa, four bits of two levels become floats at once.
+        const uint place = i % 4 * 4;
+        uint left[2];
 #pragma unroll
-        for (uint t = 0; t < TILES; ++t) {
-          // Masked into BASE's mantissa at the bit worth 1, two levels become floats at once.
-          const uint word = words[t][g].values[w];
-          const uint moved = 4 * i < PLACE ? word << (PLACE - 4 * i) : word >> (4 * i - PLACE);
-          const uint pair = (moved & 0xf000fu << PLACE) | bases;
-          simdgroup_matrix<T, 8, 8> raised =
-              qn_matrix<T>(qn_half_of<T>(pair, 0), qn_half_of<T>(pair, 1));
-          simdgroup_multiply_accumulate(dots[t], raised, values, dots[t]);
+        for (uint h = 0; h < 2; ++h) {
+          const uint word = words[t + h][g][i / 4];
+          const uint moved = place < PLACE ? word << (PLACE - place) : word >> (place - PLACE);
+          left[h] = (moved & 0xf000fu << PLACE) | (place % BITS ? high_bases : bases);
+        }
+#pragma unroll
+        for (uint b = 0; b < BLOCKS; ++b) {
+          dots[b] = qn_multiply<T>(left[0], left[1], right[b][i * 4 / BITS], dots[b]);
         }
       }
-    }
 #pragma unroll
-    for (uint t = 0; t < TILES; ++t) {
-      const float step = static_cast<float>(qn_half_of<T>(scale[t].values[g / 2], g % 2));
-      const float lowered = static_cast<float>(qn_half_of<T>(offset[t].values[g / 2], g % 2)) -
-                            float(BASE) * step;
+      for (uint h = 0; h < 2; ++h) {
+        const uint which = (start + g) % 2;
+        const float step = static_cast<float>(qn_half_of<T>(scale[t + h], which));
+        const float lowered =
+            static_cast<float>(qn_half_of<T>(offset[t + h], which)) - float(BASES) * step;
 #pragma unroll
-      for (uint e = 0; e < 2; ++e) {
-        sums[t][e] += step * dots[t].thread_elements()[e];
-        sums[t][e] += lowered * input_sums.thread_elements()[e];
+        for (uint i = 0; i < BLOCKS * 2; ++i) {
+          sums[i / 2][t + h][i % 2] += step * dots[i / 2].values[h * 2 + i % 2];
+          sums[i / 2][t + h][i % 2] += lowered * input_sums[i / 2].values[i % 2];
+        }
       }
     }
   }
 }
 
 #pragma unroll
-for (uint i = 0; i < TILES * 2; ++i) {
-  partial[simdgroup_index_in_threadgroup][((column + i % 2) * TILES + i / 2) * 8 + row] =
-      sums[i / 2][i % 2];
-}
-threadgroup_barrier(mem_flags::mem_threadgroup);
-for (uint i = thread_position_in_threadgroup.x; i < ROWS * TILES * 8; i += 32 * SPLIT) {
-  float total = 0.0f;
-#pragma unroll
-  for (uint part = 0; part < SPLIT; ++part) {
-    total += partial[part][i];
+for (uint b = 0; b < BLOCKS; ++b) {
+  if (b > 0) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-  y[size_t(i / (TILES * 8)) * packed_shape[0] + first + i % (TILES * 8)] =
-      static_cast<T>(total);
+#pragma unroll
+  for (uint i = 0; i < TILES * 2; ++i) {
+    partial[group][((column + i % 2) * TILES + i / 2) * 8 + row] = sums[b][i / 2][i % 2];
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint i = thread_position_in_threadgroup.x; i < TILES * 64; i += 32 * SPLIT) {
+    const uint input_row = first_row + b * 8 + i / (TILES * 8);
+    const uint output = first + i % (TILES * 8);
+    if (input_row < rows && output >= own) {
+      float total = 0.0f;
+#pragma unroll
+      for (uint part = 0; part < SPLIT; ++part) {
+        total += partial[part][i];
+      }
+      y[size_t(input_row) * outputs + output] = static_cast<T>(total);
+    }
+  }
 }

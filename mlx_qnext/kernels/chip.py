@@ -30,6 +30,11 @@ class Chip:
         return self.generation in (1, 2)
 
     @property
+    def fewest_rows_for_tiles(self) -> int:
+        """Apple's GPUs pay for all eight rows of a SIMD-group matrix, so fewer are not timed."""
+        return 3 if self.backend == "metal" else 1
+
+    @property
     def has_tensor_units(self) -> bool:
         return self.generation >= 5 and self.macos >= (26, 2)
 

@@ -60,6 +60,9 @@ template <typename T> METAL_FUNC T simd_min(T x) {
   return x;
 }
 
+METAL_FUNC uint simd_max(uint x) { return __reduce_max_sync(0xffffffffu, x); }
+METAL_FUNC uint simd_min(uint x) { return __reduce_min_sync(0xffffffffu, x); }
+
 // An 8 x 8 matrix is the upper half of the smallest that the tensor cores take.
 #define QN_MATRIX_ROW(lane) ((lane) / 4)
 #define QN_MATRIX_COLUMN(lane) ((lane) % 4 * 2)
@@ -85,3 +88,27 @@ template <typename T, int Rows, int Columns> struct simdgroup_matrix {
   }
 MULTIPLY_ACCUMULATE(__half, "f16")
 MULTIPLY_ACCUMULATE(__nv_bfloat16, "bf16")
+
+// The tensor cores take a right-hand matrix by columns, and two left-hand ones at once.
+#define QN_RIGHT_ROW(lane, element) (QN_MATRIX_COLUMN(lane) + (element))
+#define QN_RIGHT_COLUMN(lane, element) QN_MATRIX_ROW(lane)
+
+#define MULTIPLY(NAME)                                                                   \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." NAME "." NAME ".f32 "                      \
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"                              \
+      : "+f"(sums.values[0]), "+f"(sums.values[1]), "+f"(sums.values[2]), "+f"(sums.values[3]) \
+      : "r"(upper), "r"(lower), "r"(right))
+template <typename T> constexpr bool is_half = false;
+template <> constexpr bool is_half<__half> = true;
+
+template <typename T, typename Sums>
+METAL_FUNC Sums qn_multiply(uint upper, uint lower, uint right, Sums sums) {
+  if (is_half<T>) MULTIPLY("f16"); else MULTIPLY("bf16");
+  return sums;
+}
+
+template <typename T, typename Sums> METAL_FUNC Sums qn_multiply(uint left, uint right, Sums sums) {
+  struct { float values[4]; } both = {{sums.values[0], sums.values[1]}};
+  both = qn_multiply<T>(left, left, right, both);
+  return {{both.values[0], both.values[1]}};
+}

@@ -97,13 +97,18 @@ def launch_of(
     inputs: dict[str, mx.array],
     outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]],
     template: dict[str, int | bool | mx.Dtype],
+    helpers: tuple[str, ...] = (),
     **floats: float,
 ) -> Launch:
-    """A launch of one of our kernels. `floats` become macros: a template cannot take them."""
-    return Launch(name, metal_source(name), _header(**floats), inputs, outputs, template, *threads)
+    """A launch of one of our kernels. `floats` become macros: a template cannot take them.
+
+    `helpers` names the sources that it needs besides `common`.
+    """
+    header = _header(*helpers, **floats)
+    return Launch(name, metal_source(name), header, inputs, outputs, template, *threads)
 
 
 @cache
-def _header(**floats: float) -> str:
+def _header(*helpers: str, **floats: float) -> str:
     macros = "".join(f"#define {macro} {value:.9e}f\n" for macro, value in floats.items())
-    return macros + metal_source("common")
+    return macros + "".join(map(metal_source, ("common", *helpers)))

@@ -1,11 +1,15 @@
 """Quantized matmuls for a few rows, where MLX's own may read the weights once for each row."""
 
-from collections.abc import Hashable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.autotune import Contender
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.launch import (
@@ -17,14 +21,19 @@ from mlx_qnext.kernels.launch import (
     launch_of,
 )
 
-_MAX_ROWS = 8
+# A packed matrix, its scales and its offsets.
+Matrix = Sequence[mx.array]
+
+_BUCKETS = (1, 2, 4, 8, 16, 32, 64)  # Each stands for the row counts above the one before it.
+_FEW_ROWS = 8
 _OUTPUT_MULTIPLE = 8
 _LONG_ROW = 6144  # From this width, the kernels divide their work differently.
-_MOST_TILES, _TAKE = 4, 2  # Of `simdgroup_matmul`.
-_LARGE_BYTES = 2**22  # A smaller matmul takes about as long as its launch.
-_CACHE_BYTES = 2**26  # A matrix that fits in the GPU's cache is timed apart from larger ones.
-_CHECKED_OUTPUTS = 32
-_BYTES_TO_TIME = 2**29
+_LARGE_BYTES = 2**22  # A smaller matrix takes about as long as its launch, for a few rows.
+_SMALL_BYTES = 2**17  # And a smaller one still does so for every bucket.
+_CHECKED_OUTPUTS = 64
+_TIMED_OUTPUTS = 2**16  # An LM head is timed in slices, so a shortlist of it needs no timing.
+_BYTES_TO_TIME = 2**28  # More than any GPU's cache holds.
+_MOST_CALLS = 32
 
 
 class QuantConfig(TypedDict):
@@ -46,112 +55,209 @@ def mlx_matmul(
     return mx.quantized_matmul(x, *matrix, transpose=transpose, **quant)  # type: ignore[arg-type, misc]
 
 
+def has_kernels(quant: QuantConfig) -> bool:
+    return quant["mode"] == "affine" and quant["bits"] in (4, 8)
+
+
+def sample(shape: Sequence[int], dtype: mx.Dtype, seed: int = 0) -> mx.array:
+    """Inputs for checking and timing kernels, which leave MLX's own random state alone."""
+    return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+
+class _Kind(NamedTuple):
+    """What the speed of a matmul depends on, besides its rows."""
+
+    outputs: int
+    width: int
+    bits: int
+    group_size: int
+    dtype: str
+
+    @classmethod
+    def of(cls, matrix: Matrix, quant: QuantConfig) -> "_Kind":
+        (outputs, groups), size = matrix[1].shape, quant["group_size"]
+        if outputs > _TIMED_OUTPUTS:
+            outputs = _TIMED_OUTPUTS + outputs % _OUTPUT_MULTIPLE
+        return cls(outputs, groups * size, quant["bits"], size, str(matrix[1].dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return self.outputs * self.width * self.bits // 8
+
+
 class QuantizedMatmul:
     """Multiplies by a quantized matrix with whichever is fastest here: MLX's kernel or one of ours.
 
-    The first large matmul of each shape is checked and may be timed, so it must not be traced.
+    `warm_up` settles that for the matrices given to `expect`. The first matmul with any other kind
+    of matrix is checked and may be timed, so it must not be traced.
     """
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._winners: dict[Hashable, Operation | None] = {}  # None stands for MLX's kernel.
-        self._checked: set[Hashable] = set()
+        self._expected: dict[_Kind, list[Matrix]] = defaultdict(list)
+        self._winners: dict[tuple[_Kind, int], Operation | None] = {}  # None is MLX's kernel.
 
-    def __call__(self, x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> mx.array:
-        def matmul(kernel: Operation[...] | None, x: mx.array) -> mx.array:
-            if kernel is None or kernel.name in self._kernels.fallbacks:
-                return mlx_matmul(x, matrix, quant)
-            return self._kernels.run(kernel, x, matrix, quant)[0]
+    def __call__(self, x: mx.array, matrix: Matrix, quant: QuantConfig) -> mx.array:
+        rows = x.size // x.shape[-1]
+        if not (self._serves(matrix, quant) and 0 < rows <= _BUCKETS[-1]):
+            return mlx_matmul(x, matrix, quant)
+        kernel = self._winner(_Kind.of(matrix, quant), _bucket(rows), [matrix])
+        return self._multiply(kernel if x.dtype == matrix[1].dtype else None, matrix, quant, x)
 
-        if not (self._kernels.runner and (ours := _suitable(x, matrix[0], quant))):
-            return matmul(None, x)
-        width, size = x.shape[-1], matrix[0].nbytes
-        kind = (x.size // width, size > _CACHE_BYTES, len(ours), *quant.values())
-        if (kind, width) not in self._checked:
+    def expect(self, matrix: Matrix, quant: QuantConfig) -> None:
+        if self._serves(matrix, quant):
+            self._expected[_Kind.of(matrix, quant)].append(matrix)
+
+    def warm_up(self) -> None:
+        while self._expected:
+            kind, matrices = self._expected.popitem()
+            for rows in _BUCKETS:
+                self._winner(kind, rows, matrices)
+
+    def _serves(self, matrix: Matrix, quant: QuantConfig) -> bool:
+        return bool(self._kernels.runner) and has_kernels(quant) and matrix[0].ndim == 2
+
+    def _multiply(
+        self, kernel: Operation[...] | None, matrix: Matrix, quant: QuantConfig, x: mx.array
+    ) -> mx.array:
+        if kernel is None or kernel.name in self._kernels.fallbacks:
+            return mlx_matmul(x, matrix, quant)
+        return self._kernels.run(kernel, x, matrix, quant)[0]
+
+    def _winner(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> Operation[...] | None:
+        if (kind, rows) not in self._winners:
+            self._winners[kind, rows] = self._choose(kind, rows, matrices)
+        return self._winners[kind, rows]
+
+    def _choose(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> Operation[...] | None:
+        dtype = matrices[0][1].dtype
+        if not (ours := self._suitable(kind, rows, dtype)):
+            return None
+        x = sample((rows, kind.width), dtype)
+        quant = QuantConfig(bits=kind.bits, group_size=kind.group_size, mode="affine")
+
+        def passes_check(kernel: Operation[...]) -> bool:
             # The reference is too slow for a whole matrix, so the check uses its first rows.
-            part, skipped = [x[:_CHECKED_OUTPUTS] for x in matrix], self._kernels.skipped_checks
-            for kernel in ours:
-                if self._winners.get(kind, kernel) is kernel:
-                    self._kernels.run(kernel, x, part, quant)
-            if self._kernels.skipped_checks > skipped:
-                return matmul(None, x)
-            self._checked.add((kind, width))
-        if kind not in self._winners:
-            choices = {"mlx": None} | {kernel.name: kernel for kernel in ours}
-            repeats = min(max(_BYTES_TO_TIME // size, 1), 32)
-            calls = {name: [partial(matmul, each)] * repeats for name, each in choices.items()}
-            self._winners[kind] = choices[self._kernels.tuner.fastest(str(kind), x, lambda: calls)]
-        return matmul(self._winners[kind], x)
+            part = [array[:_CHECKED_OUTPUTS] for array in matrices[0]]
+            skipped = self._kernels.skipped_checks
+            self._multiply(kernel, part, quant, x)
+            is_checked = self._kernels.skipped_checks == skipped
+            return is_checked and kernel.name not in self._kernels.fallbacks
+
+        def contenders() -> dict[str, Contender]:
+            timed = _to_time(kind, rows, matrices)
+            kernels = {"mlx": None} | {each.name: each for each in ours if passes_check(each)}
+            return {
+                name: [partial(self._multiply, kernel, matrix, quant) for matrix in timed]
+                for name, kernel in kernels.items()
+            }
+
+        job = " ".join(["matmul", f"rows={rows}", *map("{}={}".format, kind._fields, kind)])
+        winner = self._kernels.tuner.fastest(job, x, contenders)
+        return next((each for each in ours if each.name == winner and passes_check(each)), None)
+
+    def _suitable(self, kind: _Kind, rows: int, dtype: mx.Dtype) -> list[Operation[...]]:
+        if kind.nbytes < (_LARGE_BYTES if rows <= _FEW_ROWS else _SMALL_BYTES):
+            return []
+        in_tiles = kind.outputs >= _CHECKED_OUTPUTS and kind.width % (2 * kind.group_size) == 0
+        has_tiles = in_tiles and dtype.size == 2
+        # At eight rows the tiles are full, and the other kernel is not worth compiling.
+        is_few = rows < _FEW_ROWS or (rows == _FEW_ROWS and not has_tiles)
+        suits = {
+            FEW_ROW_MATMUL: is_few and kind.outputs % _OUTPUT_MULTIPLE == 0,
+            SIMDGROUP_MATMUL: has_tiles and rows >= self._kernels.chip.fewest_rows_for_tiles,
+        }
+        return [kernel for kernel, is_suitable in suits.items() if is_suitable]
 
 
-def _suitable(x: mx.array, packed: mx.array, quant: QuantConfig) -> list[Operation[...]]:
-    if (
-        x.size > _MAX_ROWS * x.shape[-1]
-        or packed.nbytes < _LARGE_BYTES
-        or quant["mode"] != "affine"
-        or quant["bits"] not in (4, 8)
-        or len(packed) % _OUTPUT_MULTIPLE
-    ):
-        return []
-    in_tiles = not (len(packed) % (8 * _MOST_TILES) or x.shape[-1] % (_TAKE * quant["group_size"]))
-    by_simdgroups = in_tiles and quant["bits"] == 4 and x.dtype.size == 2
-    return [FEW_ROW_MATMUL, SIMDGROUP_MATMUL] if by_simdgroups else [FEW_ROW_MATMUL]
+def _bucket(rows: int) -> int:
+    return next(most for most in _BUCKETS if rows <= most)
 
 
-def _reference(x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> list[mx.array]:
-    """x [..., in] and a matrix [out, in] -> [..., out]."""
+def _to_time(kind: _Kind, rows: int, matrices: list[Matrix]) -> list[Matrix]:
+    """Matrices to multiply by in turn. With many rows arithmetic sets the pace, so fewer do."""
+    pieces = [
+        [array[start : start + kind.outputs] for array in matrix]
+        for matrix in matrices
+        for start in range(0, len(matrix[0]) - kind.outputs + 1, kind.outputs)
+    ]
+    calls = math.ceil(_BYTES_TO_TIME / kind.nbytes / math.ceil(rows / 16))
+    return [pieces[n % len(pieces)] for n in range(min(calls, _MOST_CALLS))]
+
+
+def exact_matmul(x: mx.array, matrix: Matrix, quant: QuantConfig) -> mx.array:
+    """x [..., in] and a matrix [..., out, in] -> float32 [..., out]."""
     packed, scales, offsets = matrix
     dense = mx.dequantize(packed, scales.astype(mx.float32), offsets.astype(mx.float32), **quant)
     # This avoids `@`, which some GPUs compute with only ten bits of precision.
-    return [(x[..., None, :] * dense).sum(axis=-1).astype(x.dtype)]
+    return (x[..., None, :] * dense).sum(axis=-1)
 
 
-def _few_row_launch(x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> Launch:
+def _reference(x: mx.array, matrix: Matrix, quant: QuantConfig) -> list[mx.array]:
+    return [exact_matmul(x, matrix, quant).astype(x.dtype)]
+
+
+def _few_row_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
     width = x.shape[-1]
-    rows = x.size // width
+    rows = _bucket(x.size // width)
     # Apple's GPUs slow down past 24 sums a thread.
-    together = 4 if rows <= 6 else 2
-    take = 1 if rows > 2 else 2 if width < _LONG_ROW else 4
+    together = 4 if rows <= 4 else 2
     return _launch(
         "few_row_matmul",
         group_per_row(len(matrix[0]) // (2 * together), 4 * SIMD_WIDTH),
         (x, *matrix),
-        BITS=quant["bits"],
-        GROUP=quant["group_size"],
+        quant,
+        ROWS=rows,
         OUTPUTS=together,
+        TAKE=1 if rows > 2 else 2 if width < _LONG_ROW else 4,
+    )
+
+
+def _tiling(rows: int, width: int, quant: QuantConfig) -> tuple[int, int, int, int]:
+    """The BLOCKS, TILES, SPLIT and TAKE of `simdgroup_matmul`."""
+    blocks = min(math.ceil(_bucket(rows) / 8), 4)
+    return blocks, 4, 4 if width < _LONG_ROW else 8, 2 if blocks < 4 else 1
+
+
+def _simdgroup_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
+    rows = x.size // x.shape[-1]
+    blocks, tiles, split, take = _tiling(rows, x.shape[-1], quant)
+    # The base cancels out of the sums, and float16 would show the rounding of a larger one.
+    base, bits, mantissa, place = (
+        (128, 0x4300, 7, 0) if x.dtype == mx.bfloat16 else (16, 0x4C00, 10, 6)
+    )
+    size, groups = split * SIMD_WIDTH, math.ceil(len(matrix[0]) / (8 * tiles))
+    return _launch(
+        "simdgroup_matmul",
+        Threads((size * math.ceil(rows / (8 * blocks)), groups, 1), (size, 1, 1)),
+        (x, *matrix),
+        quant,
+        BASE=base,
+        BASE_BITS=bits,
+        MANTISSA=mantissa,
+        PLACE=place,
+        BLOCKS=blocks,
+        TILES=tiles,
+        SPLIT=split,
         TAKE=take,
     )
 
 
-def _simdgroup_launch(x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> Launch:
-    # A matrix with long rows has few of them, so smaller tiles are needed to fill the GPU.
-    tiles, split = (_MOST_TILES, 4) if x.shape[-1] < _LONG_ROW else (2, 8)
-    # The base cancels out of the sums, and float16 would show the rounding of a larger one.
-    base, bits, place = (128, 0x4300, 0) if x.dtype == mx.bfloat16 else (16, 0x4C00, 6)
-    return _launch(
-        "simdgroup_matmul",
-        group_per_row(len(matrix[0]) // (8 * tiles), split * SIMD_WIDTH),
-        (x, *matrix),
-        GROUP=quant["group_size"],
-        BASE=base,
-        BASE_BITS=bits,
-        PLACE=place,
-        TILES=tiles,
-        SPLIT=split,
-        TAKE=_TAKE,
-    )
-
-
-def _launch(name: str, threads: Threads, arrays: Sequence[mx.array], **template: int) -> Launch:
+def _launch(
+    name: str, threads: Threads, arrays: Sequence[mx.array], quant: QuantConfig, **template: int
+) -> Launch:
     """x must start at a row of its buffer, which keeps it aligned to 16 bytes."""
     x, packed = arrays[:2]
-    return launch_of(
+    sizes = {"WIDTH": x.shape[-1], "BITS": quant["bits"], "GROUP": quant["group_size"]}
+    launch = launch_of(
         name,
         threads,
         dict(zip(("x", "packed", "scales", "offsets"), arrays, strict=True)),
         {"y": ((*x.shape[:-1], len(packed)), x.dtype)},
-        {"T": x.dtype, "WIDTH": x.shape[-1], "ROWS": x.size // x.shape[-1], **template},
+        {"T": x.dtype, **sizes, **template},
+        ("quantized",),
     )
+    return replace(launch, numbers=(x.size // x.shape[-1],))
 
 
 FEW_ROW_MATMUL = Operation("few_row_matmul", _reference, _few_row_launch)

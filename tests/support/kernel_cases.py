@@ -77,6 +77,25 @@ def combine(draw, rows, top, width):
     return draw(rows * top, width), places, draw.wide(rows, top + 1), draw(rows, width)
 
 
+def expert_matrices(draw, count, outputs, width, widths):
+    """`widths` has the bits and the group size of the routed experts, then of the shared one."""
+    parts = []
+    for shape, bits, group_size in (((count, outputs), *widths[:2]), ((outputs,), *widths[2:])):
+        parts.append(mx.quantize(draw(*shape, width, scale=width**-0.5), group_size, bits))
+        parts.append({"bits": bits, "group_size": group_size, "mode": "affine"})
+    return moe.ExpertMatrices(*parts)
+
+
+def experts_gate_up(draw, rows, count, top, hidden, width, widths):
+    matrices = expert_matrices(draw, count, 2 * width, hidden, widths)
+    return draw(rows, hidden), *route(draw, rows, count, top, top > 3), matrices
+
+
+def experts_down(draw, rows, count, top, hidden, width, widths):
+    routed = moe.ROUTE_EXPERTS.reference(*route(draw, rows, count, top, True))
+    return draw(rows, top + 1, width), *routed, expert_matrices(draw, count, hidden, width, widths)
+
+
 def add_norm(draw, rows, width):
     return draw(rows, 1, width), draw(rows, 1, width), draw.wide(width), 1e-6
 
@@ -105,6 +124,7 @@ def attention_merge(draw, *sizes):
 CONTEXTS = [((300,), 4, (6, 1, 256), 64), ((3, 9, 4, 130, 5, 6, 7, 8), 3, (4, 2, 32), 32)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
+SMALL_EXPERTS = (1, 5, 3, 96, 96, (8, 32, 4, 32))
 _SIZES = [
     (pointwise.ADD_NORM, add_norm, [(2, 5120), (1, 7), (3, 300)]),
     (pointwise.SWIGLU, swiglu, [(1, 17408), (3, 100)]),
@@ -137,10 +157,12 @@ _SIZES = [
     (attention.ATTENTION_GATE, attention_gate, [(1, 2, (24, 4, 256)), (2, 3, (3, 1, 48))]),
     (moe.ROUTE_EXPERTS, route, [(5, 512, 10, True), (1, 12, 3, False), (2, 4, 4, True)]),
     (moe.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
-    (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (4, 5120, 32, 4, 128)]),
+    (moe.EXPERTS_GATE_UP, experts_gate_up, [(2, 12, 8, 2048, 32, (4, 64, 8, 64)), SMALL_EXPERTS]),
+    (moe.EXPERTS_DOWN, experts_down, [(2, 12, 10, 32, 512, (4, 64, 8, 64)), SMALL_EXPERTS]),
+    (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (3, 5120, 32, 4, 128)]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 32, 4, 64), (1, 512, 32, 4, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 32, 4, 128)]),
+    (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 64, 4, 64), (13, 512, 65, 4, 32)]),
+    (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 64, 4, 128), (35, 640, 72, 8, 64)]),
     (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
