@@ -80,6 +80,8 @@ class Builder:
         for part in projection.parts:
             self.pending += part.arrays if part.bias is None else (*part.arrays, part.bias)
             self.pending += part.lora.arrays if part.lora else ()
+            if part.quant:
+                self.matmul.expect(part.arrays, part.quant)
         return projection
 
     def linear(self, name: str) -> Linear:

@@ -215,8 +215,16 @@ def _few_row_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
 
 def _tiling(rows: int, width: int, quant: QuantConfig) -> tuple[int, int, int, int]:
     """The BLOCKS, TILES, SPLIT and TAKE of `simdgroup_matmul`."""
-    blocks = min(math.ceil(_bucket(rows) / 8), 4)
-    return blocks, 4, 4 if width < _LONG_ROW else 8, 2 if blocks < 4 else 1
+    blocks = math.ceil(_bucket(rows) / 8)
+    # Larger groups and levels need more registers.
+    take = 2 if quant["bits"] * quant["group_size"] <= 4 * 64 else 1
+    if blocks == 1:
+        return 1, 2, 8, take
+    if blocks == 2 and width >= _LONG_ROW:
+        return 2, 4, 8, 1
+    if blocks == 2 or width >= _LONG_ROW or quant["group_size"] > 64:
+        return 2, 4, 4, take
+    return 4, 4, 4, 1
 
 
 def _simdgroup_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:

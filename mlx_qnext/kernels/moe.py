@@ -16,8 +16,7 @@ from mlx_qnext.kernels.launch import (
 from mlx_qnext.kernels.matmul import Matrix, QuantConfig, exact_matmul
 from mlx_qnext.kernels.pointwise import SWIGLU
 
-COLUMN_MULTIPLE = 32  # The experts' kernels need both widths to be a multiple of this.
-_GATE_UP = (4, 2, 4)
+_GATE_UP = (4, 4, 4)
 _DOWN = (3, 8, 2)
 
 
@@ -36,6 +35,14 @@ class ExpertMatrices:
     quant: QuantConfig
     shared: Matrix
     shared_quant: QuantConfig
+
+    @property
+    def outputs(self) -> int:
+        return len(self.shared[0])
+
+    @property
+    def width(self) -> int:
+        return self.routed[1].shape[-1] * self.quant["group_size"]
 
     def exact(self, x: mx.array, chosen: mx.array) -> mx.array:
         """x [N, top + 1, in] and chosen [N, top] -> float32 [N, top + 1, out]."""
@@ -57,6 +64,12 @@ class ExpertMatrices:
             "SHARED_BITS": self.shared_quant["bits"],
             "SHARED_GROUP": self.shared_quant["group_size"],
         }
+
+
+def can_fuse(routing: Routing, down: ExpertMatrices) -> bool:
+    """Whether `experts_gate_up` and `experts_down` serve experts with this down projection."""
+    shared_scales, shared_group = down.shared[1], down.shared_quant["group_size"]
+    return routing.top <= SIMD_WIDTH and shared_scales.shape[-1] * shared_group == down.width
 
 
 def _route_reference(logits: mx.array, routing: Routing) -> list[mx.array]:
@@ -130,7 +143,7 @@ def _gate_up_reference(
 def _gate_up_launch(
     x: mx.array, logits: mx.array, routing: Routing, matrices: ExpertMatrices
 ) -> Launch:
-    route, (rows, hidden), width = _route_launch(logits, routing), x.shape, len(matrices.shared[0]) // 2
+    route, (rows, hidden), width = _route_launch(logits, routing), x.shape, matrices.outputs // 2
     groups, columns, take = _GATE_UP
     tiling = {"GROUPS": groups, "COLUMNS": columns, "TAKE": take}
     return launch_of(
@@ -154,7 +167,7 @@ def _down_reference(
 def _down_launch(
     activated: mx.array, chosen: mx.array, weights: mx.array, matrices: ExpertMatrices
 ) -> Launch:
-    (rows, top), width, hidden = chosen.shape, activated.shape[-1], len(matrices.shared[0])
+    (rows, top), width, hidden = chosen.shape, matrices.width, matrices.outputs
     groups, columns, take = _DOWN
     sizes = {"TOP": top, "HIDDEN": hidden, "WIDTH": width}
     tiling = {"GROUPS": groups, "COLUMNS": columns, "TAKE": take}

@@ -54,6 +54,11 @@ class Linear:
             )
         return y + self.lora.for_experts(x, experts, rows) if self.lora else y
 
+    def warm_up(self) -> None:
+        """Settle the kernels for this matrix, and for every other that its builder has made."""
+        if self.matmul:
+            self.matmul.warm_up()
+
     def take_rows(self, rows: mx.array) -> "Linear":
         bias = None if self.bias is None else self.bias[rows]
         pair = self.lora and self.lora.take_rows(rows)

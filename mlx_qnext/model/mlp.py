@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlx_qnext.kernels.dispatch import Kernels
-from mlx_qnext.kernels.moe import COMBINE_EXPERTS, ROUTE_EXPERTS, Routing
+from mlx_qnext.kernels.moe import (
+    COMBINE_EXPERTS,
+    ROUTE_EXPERTS,
+    Routing,
+)
 from mlx_qnext.kernels.pointwise import SWIGLU
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.stack import Context, Stage
@@ -28,7 +32,7 @@ class MLP:
         return self.down(*self.kernels.run(SWIGLU, self.gate_up(x)))
 
     def stages(self) -> list[Stage]:
-        return [Stage(lambda context, x: [self(x)])]
+        return [Stage(lambda context, x: [self(x)], warm_up=self.down.warm_up)]
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,17 @@ class MixtureOfExperts:
     def stages(self) -> list[Stage]:
         # Offloaded and sharded experts read the router's choice on the host.
         is_traceable = isinstance(self.experts, ResidentExperts)
-        return [Stage(self._route), Stage(self._run_experts, is_traceable), Stage(self._combine)]
+        return [
+            Stage(self._route, warm_up=self.shared.down.warm_up),
+            Stage(self._run_experts, is_traceable),
+            Stage(self._combine),
+        ]
+
+    def gathered(self, x: mx.array, logits: mx.array) -> mx.array:
+        """The block after its router, with MLX's matmuls over the experts: x [N, D] -> [N, D]."""
+        chosen, weights = self.kernels.run(ROUTE_EXPERTS, logits, self.routing)
+        routed, rows = self.experts(x, chosen)
+        return self.kernels.run(COMBINE_EXPERTS, routed, rows, weights, self.shared(x))[0]
 
     def _route(self, context: Context, x: mx.array) -> list[mx.array]:
         flat = x.flatten(0, -2)

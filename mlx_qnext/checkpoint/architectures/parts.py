@@ -11,6 +11,7 @@ from mlx_qnext.kernels.gated_delta import DeltaWeights
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig, MlpConfig, MoeConfig
 from mlx_qnext.model.delta_net import GatedDeltaNet
+from mlx_qnext.model.fused_experts import FusedExperts
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import MLP, MixtureOfExperts, ResidentExperts
 from mlx_qnext.model.residual import AddNorm
@@ -133,13 +134,14 @@ def mlp(builder: Builder, name: str, config: MlpConfig | MoeConfig) -> list[Stag
         return MLP(builder.kernels, *_gate_up_and_down(builder, name)).stages()
     copies = mx.zeros(_FEW_ROWS_MULTIPLE, mx.uint32)
     shared_gate = builder.matrix(f"{name}.shared_expert_gate").take_rows(copies)
-    return MixtureOfExperts(
+    block = MixtureOfExperts(
         builder.kernels,
         config.routing,
         builder.merge([builder.matrix(f"{name}.gate"), shared_gate]),
         (builder.make_experts or resident_experts)(builder, f"{name}.switch_mlp"),
         MLP(builder.kernels, *_gate_up_and_down(builder, f"{name}.shared_expert")),
-    ).stages()
+    )
+    return (FusedExperts.of(block) or block).stages()
 
 
 def resident_experts(builder: Builder, name: str) -> ResidentExperts:
