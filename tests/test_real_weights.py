@@ -13,10 +13,11 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.checkpoint.hub import locate, small_files
 from mlx_qnext.conversion.source import RemoteShards
-from mlx_qnext.kernels import decode_attention, matmul
+from mlx_qnext.kernels import matmul
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
 from tests.support import as_numpy, assert_close, build, open_tensors, prefill_then_steps, run
+from tests.support.chips import Prefers
 from tests.support.kernel_cases import RUNNER
 from tests.support.paths import ROOT
 
@@ -142,9 +143,8 @@ def test_trained_activations_pass_through_our_kernels(
 ):
     # At run time the sizes and the clock choose among the kernels.
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: 1 + MATMULS.index(kernel))
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
     model = build(four_bits, RUNNER, dtype)
+    model.kernels.tuner = Prefers(kernel, "ours")
     counts, largest = check_every_launch(model.kernels)
     logits, _ = run(model, pieces)
 

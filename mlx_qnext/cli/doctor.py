@@ -19,6 +19,7 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
 from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig
+from mlx_qnext.kernels.moe import EXPERTS_DOWN, EXPERTS_GATE_UP, ExpertMatrices, Routing
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.util.numbers import size_text
@@ -48,7 +49,7 @@ def doctor(model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None)
 
 
 def _probe(dtype: str) -> bool:
-    """Check every kernel in this type. The matmuls are called directly, as PROBE is too small."""
+    """Check every kernel in this type. PROBE is not quantized, so some are called directly."""
     plan = open_model(random_source(PROBE), LoadOptions(dtype=dtype, speculate=False))
     model = cast(Model, build(plan).runner.model)
     x = mx.random.normal((36, 512)).astype(model.dtype)
@@ -56,6 +57,14 @@ def _probe(dtype: str) -> bool:
     for rows in (1, 4):
         for kernel in (FEW_ROW_MATMUL, SIMDGROUP_MATMUL) if x.itemsize == 2 else (FEW_ROW_MATMUL,):
             model.kernels.run(kernel, x[:rows], matrix, quant)
+    gate_up, down = (
+        ExpertMatrices(routed, quant, [array[0] for array in routed], quant)
+        for shape in ((4, 128, 512), (4, 512, 64))
+        for routed in [mx.quantize(mx.random.normal(shape).astype(model.dtype) / 16, **quant)]
+    )
+    routing = Routing(experts=4, top=2, normalize=True)
+    activated, chosen, weights = model.kernels.run(EXPERTS_GATE_UP, x[:4], x[4:8], routing, gate_up)
+    model.kernels.run(EXPERTS_DOWN, activated, chosen, weights, down)
     return _report_kernels(dtype, model)
 
 

@@ -183,6 +183,8 @@ def build(plan: LoadPlan) -> LoadedModel:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
         drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
         mtp = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        if model.kernels.runner:
+            mtp.stack.warm_up()
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:
         policy = FixedLength(length) if length else DraftPolicy()
         speculator = Speculator(model, policy, mtp, plan.no_mtp)

@@ -230,6 +230,8 @@ def _tiling(rows: int, width: int, quant: QuantConfig) -> tuple[int, int, int, i
 def _simdgroup_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
     rows = x.size // x.shape[-1]
     blocks, tiles, split, take = _tiling(rows, x.shape[-1], quant)
+    if len(matrix[0]) < 8 * tiles:
+        raise ValueError(f"it needs a matrix of at least {8 * tiles} rows")
     # The base cancels out of the sums, and float16 would show the rounding of a larger one.
     base, bits, mantissa, place = (
         (128, 0x4300, 7, 0) if x.dtype == mx.bfloat16 else (16, 0x4C00, 10, 6)

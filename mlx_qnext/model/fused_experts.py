@@ -54,8 +54,7 @@ class FusedExperts:
         self._block.shared.down.warm_up()
         # A checked kernel is not evaluated again, so this costs little after the first layer.
         for rows in _BUCKETS:
-            if self._fuses(rows):
-                self._check_fused()
+            self._fuses(rows)
         # A prefill gathers. Metal builds other variants for inputs of under 8 elements.
         for rows in (1, 2, 8):
             self._block.gathered(*self._samples(rows))
@@ -78,7 +77,9 @@ class FusedExperts:
         return not self._kernels.fallbacks.keys() & {EXPERTS_GATE_UP.name, EXPERTS_DOWN.name}
 
     def _check_fused(self) -> None:
-        """The references dequantize every row's experts, so they get as few rows as will do."""
+        """The references dequantize each row's experts, so they get only the rows needed to reach
+        Metal's variant for 8 or more chosen experts.
+        """
         top = self._block.routing.top
         for rows in range(1, math.ceil(8 / top) + 1):
             self._fused(*self._samples(rows))
@@ -100,7 +101,9 @@ class FusedExperts:
         sizes |= {"hidden": self._down.outputs, "width": self._down.width}
         quants = [*self._gate_up.template.values(), *self._down.template.values()]
         job = " ".join(["experts", *map("{}={}".format, sizes, sizes.values()), f"{quants=}"])
-        return self._kernels.tuner.fastest(job, x, contenders) == "fused"
+        if wins := self._kernels.tuner.fastest(job, x, contenders) == "fused":
+            self._check_fused()
+        return wins
 
     def _samples(self, rows: int, seed: int = 0) -> list[mx.array]:
         """An input, and logits as wide as the router's."""

@@ -45,5 +45,11 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     monkeypatch.setattr(loading, "make_kernels", lambda _: Kernels(refuse))
     code, out, _ = in_process(capsys, "doctor", tiny_folder("llama"))
     assert code == 1 and "its kernels  0 kernels agree" in out
-    for name in ("few_row_matmul", "simdgroup_matmul", "gated_delta_step", "swiglu"):
+    for name in (
+        "few_row_matmul",
+        "simdgroup_matmul",
+        "experts_down",
+        "gated_delta_step",
+        "swiglu",
+    ):
         assert f"FELL BACK    {name}" in out

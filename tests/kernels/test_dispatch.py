@@ -24,6 +24,7 @@ from tests.support import (
     run,
     tiny,
 )
+from tests.support.chips import Prefers
 from tests.support.kernel_cases import RUNNER, Draw
 
 pytestmark = kernel_cases.needs_runner
@@ -57,24 +58,6 @@ def test_a_head_size_that_the_lanes_do_not_divide_takes_the_reference():
     with pytest.warns(KernelFallbackWarning, match="multiples of 32"):
         gated, _, _ = Kernels(RUNNER).run(gated_delta.GATED_DELTA_STEP, *values)
     assert mx.array_equal(gated, gated_delta.GATED_DELTA_STEP.reference(*values)[0])
-
-
-@pytest.mark.parametrize("winner", [None, "few_row_matmul", "simdgroup_matmul"])
-def test_a_matmul_runs_only_where_it_was_timed_as_fastest(winner, monkeypatch):
-    timings, launches = [], []
-    index = [None, "few_row_matmul", "simdgroup_matmul"].index(winner)
-    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: timings.append(index) or index)
-    monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    multiply = matmul.QuantizedMatmul(
-        Kernels(lambda launch: launches.append(launch) or RUNNER(launch))
-    )
-    x, matrix, quant = kernel_cases.few_rows(Draw(mx.float16), 9, 256, 64, 4, 64)
-    for rows in (3, 3, 9):
-        result = multiply(x[:, :rows], matrix, quant)
-        assert_close(result, as_numpy(x[:, :rows]) @ as_numpy(mx.dequantize(*matrix)).T, 2e-2)
-    assert len(timings) == 1
-    whole = [launch.name for launch in launches if len(launch.inputs["packed"]) == 64]
-    assert len(launches) - len(whole) == 2 and whole == [winner] * 2 * bool(winner)
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [((0.5, 0.6), 1), ((0.95, 2), 0), ((0.8, 0.7), 2)])
@@ -133,18 +116,6 @@ def test_a_variant_with_no_finite_reference_is_checked_on_a_later_call(value):
         kernels.run(pointwise.SWIGLU, Draw(mx.float32)(2, 64))
 
 
-def test_a_matmul_is_not_timed_or_used_until_it_has_been_checked(monkeypatch):
-    timings = []
-    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: timings.append(1) or 1)
-    monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    multiply = matmul.QuantizedMatmul(kernels := Kernels(all_nan))
-    x, matrix, quant = kernel_cases.few_rows(Draw(mx.float32), 2, 256, 64, 4, 64)
-    assert mx.isnan(multiply(x * mx.nan, matrix, quant)).all()
-    assert not (timings or kernels.verified or kernels.fallbacks)
-    with pytest.warns(KernelFallbackWarning, match="few_row_matmul"):
-        assert mx.array_equal(multiply(x, matrix, quant), matmul.mlx_matmul(x, matrix, quant))
-
-
 def test_attention_is_checked_even_if_its_first_queries_are_not_finite(monkeypatch):
     monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
     queries, *context, _ = kernel_cases.attention_parts(Draw(mx.float32), (3,), 1, (2, 1, 32), 0)
@@ -158,16 +129,19 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     tiny_folder, tmp_path, name, monkeypatch
 ):
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    for module in (matmul, decode_attention):
-        monkeypatch.setattr(module, "fastest", lambda *_, **__: 1)
     folder = qn.convert(tiny_folder(name), tmp_path / "out")
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     kernels = TraceableKernels()
+    kernels.tuner = Prefers("few_row_matmul", "ours")
     model = checkpoint.architecture.build(checkpoint.builder(kernels, mx.float32))
     for _ in range(3):
         model.stack([mx.full((1, 1, 64), mx.nan)], [0], model.new_cache(), stepwise=True)
-        # Attention's kernels are checked on values of their own.
-        assert set(kernels.verified.values()) <= {"attention_parts", "attention_merge"}
+        # These are checked on values of their own.
+        assert set(kernels.verified.values()) <= {
+            "attention_parts",
+            "attention_merge",
+            "few_row_matmul",
+        }
         assert not model.stack.compiled_shapes
 
     # A check inside a trace would raise, because it evaluates.

@@ -14,8 +14,12 @@ from tests.support.kernel_cases import CASES, RUNNER, TYPED_CASES, Draw, argumen
 from tests.support.metal import strict
 from tests.support.paths import ROOT
 
-KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - {"common"}
-MATMULS = {"few_row_matmul", "simdgroup_matmul"}
+KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - {
+    "common",
+    "quantized",
+    "routing",
+}
+MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
 pytestmark = kernel_cases.needs_runner

@@ -9,7 +9,9 @@ from mlx_qnext.bench.launches import VIEWS
 from mlx_qnext.bench.shapes import SHAPES, random_tensors
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.kernels.backend import run_on_metal
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import ForwardBatch
+from tests.support.chips import Prefers
 
 # Widths do not change the count, so they are small.
 NARROW = {
@@ -24,11 +26,12 @@ NARROW = {
 }
 
 
-class Unchecked:
+class Unchecked(Kernels):
     """Builds Metal's launches, which a trace allows on any machine."""
 
-    runner = None  # So every matmul is MLX's, which is one launch as ours is.
-    compiles, skipped_checks = False, 0
+    def __init__(self, *winners):
+        # Every other matmul is MLX's, which is one launch as ours is.
+        super().__init__(run_on_metal, tuner=Prefers(*winners))
 
     def run(self, operation, *arguments):
         return run_on_metal(operation.launch(*arguments))
@@ -60,15 +63,21 @@ def trace(model, cache):
 
 
 @pytest.mark.parametrize(
-    ("shape", "launches", "kernels"),
-    [("0.8B", 219, 103), ("27B", 569, 273), ("35B-A3B", 599, 291), ("Next-80B-A3B", 717, 349)],
+    ("shape", "experts", "launches", "kernels"),
+    [
+        ("0.8B", "mlx", 219, 103),
+        ("27B", "mlx", 569, 273),
+        ("35B-A3B", "mlx", 599, 291),
+        ("35B-A3B", "fused", 359, 211),
+        ("Next-80B-A3B", "fused", 429, 253),
+    ],
 )
-def test_launches_per_token(shape, launches, kernels, monkeypatch):
+def test_launches_per_token(shape, experts, launches, kernels, monkeypatch):
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
     monkeypatch.setattr(mx, "dequantize", dequantize)
     settings = SHAPES[shape] | NARROW | {"num_experts": 16}
     checkpoint = open_checkpoint(settings, random_tensors(settings))
-    model = checkpoint.architecture.build(checkpoint.builder(Unchecked(), mx.bfloat16))
+    model = checkpoint.architecture.build(checkpoint.builder(Unchecked(experts), mx.bfloat16))
     cache = model.new_cache()
     mx.eval(cache.arrays())
     found = trace(model, cache)
