@@ -60,9 +60,9 @@ class FusedExperts:
             self._block.gathered(*self._samples(rows))
 
     def _fused(self, x: mx.array, logits: mx.array) -> mx.array:
-        routing = self._block.routing
-        activations = self._kernels.run(EXPERTS_GATE_UP, x, logits, routing, self._gate_up)
-        return self._kernels.run(EXPERTS_DOWN, *activations, self._down)[0]  # type: ignore[call-arg]
+        run, routing = self._kernels.run, self._block.routing
+        activated, chosen, weights = run(EXPERTS_GATE_UP, x, logits, routing, self._gate_up)
+        return run(EXPERTS_DOWN, activated, chosen, weights, self._down)[0]
 
     def _fuses(self, rows: int) -> bool:
         bucket = next((most for most in _BUCKETS if rows <= most), None)
