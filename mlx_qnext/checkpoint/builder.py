@@ -7,7 +7,6 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.weights import Weights
-from mlx_qnext.kernels.decode_attention import DecodeAttention
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.matmul import QuantizedMatmul
 from mlx_qnext.model.config import ModelConfig
@@ -38,7 +37,6 @@ class Builder:
 
     def __post_init__(self) -> None:
         self.matmul = QuantizedMatmul(self.kernels)
-        self.decode_attention = DecodeAttention(self.kernels)
 
     def read(self, prefix: str) -> None:
         """Finish what is built so far, and read the tensors under `prefix` from disk.

@@ -100,7 +100,7 @@ class SplitCache:
         return (self.shadow.length,)
 
     def arrays(self) -> list[mx.array]:
-        return self.shadow.buffer.arrays
+        return [self.shadow.buffer.array]
 
     def fork(self) -> "SplitCache":
         return self

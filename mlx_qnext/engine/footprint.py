@@ -7,7 +7,8 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
-from mlx_qnext.model.attention import MAX_SCORES
+from mlx_qnext.kernels.chip import Chip, this_chip
+from mlx_qnext.kernels.mlx_attention import MAX_DEQUANTIZED, score_limit
 from mlx_qnext.model.cache import AppendEntry, FixedEntry
 from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import round_up
@@ -17,7 +18,7 @@ _IN_FLIGHT = 2  # Layers, and blocks of scores: see `Pacer`.
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. Attention is assumed to build its scores, as it does on Metal before the M5."""
+    """In bytes, except for the counts of heads, scores and elements."""
 
     weights: int = 0
     fixed_state: int = 0  # One sequence's fixed cache entries.
@@ -27,6 +28,10 @@ class Footprint:
     score_size: int = 0
     kv_can_shrink: bool = False  # `kv_bits` would make the keys and values smaller.
     tower: int = 0  # The vision tower, and its scratch while it runs.
+    max_scores: int = 0  # In one call of attention. It is 0 if the chip never builds them.
+    kv_heads: int = 0
+    kv_head_elements: int = 0  # One KV head's for a token, if a prefill must dequantize them.
+    kv_element_size: float = 0  # MLX copies the quantized elements before it dequantizes them.
 
     @property
     def per_draft(self) -> int:
@@ -35,8 +40,11 @@ class Footprint:
 
     def scratch(self, context: int, chunk: int) -> int:
         tokens = min(chunk, context)
-        scores = min(self.query_heads * tokens * context, MAX_SCORES)
-        return _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size)
+        scores = min(self.query_heads * tokens * context, self.max_scores)
+        passing = _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size)
+        head = context * self.kv_head_elements
+        dequantized = max(head, _IN_FLIGHT * min(head * self.kv_heads, MAX_DEQUANTIZED))
+        return passing + int(dequantized * (self.score_size + self.kv_element_size))
 
     def peak(self, context: int, chunk: int) -> int:
         """Without the prefix cache. A pass holds the fixed state that it reads, and the next."""
@@ -50,8 +58,9 @@ def estimate(
     kv_bits: int | None = None,
     mtp: Weights | None = None,
     fused: bool = True,
+    chip: Chip | None = None,
 ) -> Footprint:
-    """By default in the checkpoint's own type, and `fused` into our kernels."""
+    """By default in the checkpoint's own type, `fused` into our kernels, and on this chip."""
     config, dtype = checkpoint.config, dtype or checkpoint.weights.dtype
     layers = [*config.layers, *([config.mtp_layer] if mtp and config.mtp_layer else [])]
     entries = [
@@ -64,6 +73,9 @@ def estimate(
     elements = max(x.mixer.activations(hidden) + x.mlp.activations(hidden) for x in layers)
     # The references work in float32, and so does an adapter, beside the matrix's own output.
     is_adapted = any(checkpoint.weights[name].lora for name in checkpoint.weights)
+    chip = chip or this_chip()
+    builds_scores = not all(chip.fuses_attention(x.dim, dtype, 1, 1, 1) for x in attention)
+    packed = [x for x in entries if isinstance(x, AppendEntry) and x.quant]
     return Footprint(
         weights=checkpoint.weights.loaded_size(dtype) + (mtp.loaded_size(dtype) if mtp else 0),
         fixed_state=sum(x.nbytes for x in entries if isinstance(x, FixedEntry)),
@@ -72,4 +84,8 @@ def estimate(
         query_heads=max((heads.query_heads for heads in attention), default=0),
         score_size=dtype.size,
         kv_can_shrink=kv_bits != 4,
+        max_scores=score_limit(chip, bool(kv_bits)) if builds_scores else 0,
+        kv_heads=max((heads.kv_heads for heads in attention), default=0),
+        kv_head_elements=max((2 * x.dim for x in packed), default=0),
+        kv_element_size=max((x.bytes_per_token / (x.heads * x.dim) for x in packed), default=0),
     )

@@ -4,7 +4,8 @@
 attention has the gates.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 
@@ -15,6 +16,8 @@ from mlx_qnext.kernels.launch import (
     simd_group_per_head,
     thread_per_element,
 )
+from mlx_qnext.kernels.matmul import QuantConfig
+from mlx_qnext.kernels.packed_kv import nearly_equal, packed_width, quantized
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,15 @@ class AttentionHeads:
 class AttentionWeights:
     """`gains` is float32 [2, D], for queries and then keys; it is all ones if they have no norm.
 
-    `magnitude` scales the rotated features, as YaRN requires.
+    `magnitude` scales the rotated features, as YaRN requires. With `quant`, keys and values come
+    out packed, as the cache stores them.
     """
 
     heads: AttentionHeads
     gains: mx.array
     eps: float
     magnitude: float
+    quant: QuantConfig | None = None
 
 
 def _template(heads: AttentionHeads, dtype: mx.Dtype) -> dict[str, int | bool | mx.Dtype]:
@@ -67,24 +72,35 @@ def _inputs_reference(
     queries, _, keys, values = _parts(projected, layer.heads)
     queries = rotate(queries, layer.gains[0])
     keys_values = mx.concatenate([rotate(keys, layer.gains[1]), values], axis=2)
-    return [x.swapaxes(1, 2).astype(projected.dtype) for x in (queries, keys_values)]
+    queries, keys_values = (
+        x.swapaxes(1, 2).astype(projected.dtype) for x in (queries, keys_values)
+    )
+    return [queries, quantized(keys_values, layer.quant)]
 
 
 def _inputs_launch(projected: mx.array, angles: mx.array, layer: AttentionWeights) -> Launch:
     heads, dtype, (batch, tokens, _) = layer.heads, projected.dtype, projected.shape
-    return launch_of(
+    quant = layer.quant
+    width, stored = (
+        (packed_width(heads.dim, dtype, quant), mx.uint32) if quant else (heads.dim, dtype)
+    )
+    launch = launch_of(
         "attention_inputs",
         simd_group_per_head(batch * tokens, heads.query_heads + 2 * heads.kv_heads),
         {"projected": projected, "angles": angles, "gains": layer.gains},
         {
             "queries": ((batch, heads.query_heads, tokens, heads.dim), dtype),
-            "keys_values": ((batch, 2 * heads.kv_heads, tokens, heads.dim), dtype),
+            "keys_values": ((batch, 2 * heads.kv_heads, tokens, width), stored),
         },
         _template(heads, dtype)
-        | {"PAIRS": angles.shape[-1], "GATED": heads.gated, "NORMED": heads.normed},
+        | {"PAIRS": angles.shape[-1], "GATED": heads.gated, "NORMED": heads.normed}
+        | {"BITS": quant["bits"] if quant else 0, "GROUP": quant["group_size"] if quant else 32},
         EPS=layer.eps,
         MAGNITUDE=layer.magnitude,
     )
+    if quant:
+        return replace(launch, checks={"keys_values": partial(nearly_equal, dtype, quant)})
+    return launch
 
 
 def _gate_reference(

@@ -85,3 +85,18 @@ template <typename T, int Rows, int Columns> struct simdgroup_matrix {
   }
 MULTIPLY_ACCUMULATE(__half, "f16")
 MULTIPLY_ACCUMULATE(__nv_bfloat16, "bf16")
+
+// The tensor cores would round float32 to ten bits.
+METAL_FUNC void simdgroup_multiply_accumulate(
+    simdgroup_matrix<float, 8, 8>& d, const simdgroup_matrix<float, 8, 8>& a,
+    const simdgroup_matrix<float, 8, 8>& b, const simdgroup_matrix<float, 8, 8>& c) {
+  const uint lane = thread_index_in_simdgroup;
+  simdgroup_matrix<float, 8, 8> sum = c;
+  for (uint k = 0; k < 8; ++k) {
+    const float left = __shfl_sync(0xffffffffu, a.elements[k % 2], lane / 4 * 4 + k / 2);
+    for (uint e = 0; e < 2; ++e) {
+      sum.elements[e] += left * __shfl_sync(0xffffffffu, b.elements[e], k * 4 + lane % 4);
+    }
+  }
+  d = sum;
+}

@@ -1,162 +1,272 @@
 """Attention for a few tokens, of one sequence or of several with a KV buffer each.
 
     queries  [B, Hq, T, D]
-    buffers  B arrays [1, key heads then value heads, capacity, D]
+    buffers  B arrays [1, key heads then value heads, capacity, D], or packed if quantized
     lengths  the positions filled in each buffer, the last T being the queries' own
 
 As in flash decoding, the context is split into parts that run in parallel and are then merged. The
-parts take four positions each in rotation.
+parts take `_STEP` positions each in rotation. Their number does not depend on the context, so the
+merge can be compiled.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from itertools import product
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.attention import ATTENTION_GATE, AttentionHeads
+from mlx_qnext.kernels.autotune import Contender
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.launch import (
     MAX_THREADS,
     SIMD_WIDTH,
     Launch,
     Operation,
-    Threads,
     group_per_row,
     launch_of,
+    metal_header,
+    metal_source,
 )
+from mlx_qnext.kernels.matmul import QuantConfig
+from mlx_qnext.kernels.mlx_attention import MlxAttention
+from mlx_qnext.kernels.packed_kv import dequantized, quantized
 
-_SEQUENCES = 8  # In one launch.
-_TOGETHER = 4  # Consecutive positions that go to one part.
-_LONG_CONTEXT = 8192  # From this length there are more parts.
+_SEQUENCES = 16  # In one launch. Metal binds at most 31 buffers.
+_SLOTS = [f"kv{n}" for n in range(_SEQUENCES)]
+_STEP = 16
+_TILES = 3  # Of eight queries, in one threadgroup. More would not fit an Apple GPU's registers.
+_FEWEST_PARTS = 16  # For one token, so that one long sequence does not hold up a batch.
+
+# The sizes at which our kernels race MLX's attention. Each stands for the sizes around it.
+_ROWS, _TOKENS, _CONTEXTS = (1, 4), (1, 4, 8), (2048, 16384)
+_LONG_CONTEXT = 8192
+_RACE_BYTES = 2**26  # The most in each of a race's two buffers.
 
 
 class DecodeAttention:
-    """Runs our kernels only for the sizes at which they beat MLX's attention on this GPU."""
+    """One layer's. Runs our kernels at the sizes where they beat MLX's attention on this GPU."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._faster: dict[Hashable, bool] = {}
+    def __init__(
+        self,
+        kernels: Kernels,
+        heads: AttentionHeads,
+        dtype: mx.Dtype,
+        quant: QuantConfig | None = None,
+    ) -> None:
+        self._kernels, self._heads, self._dtype, self._quant = kernels, heads, dtype, quant
+        self.mlx = MlxAttention(kernels, heads, dtype, quant)
 
     def __call__(
-        self,
-        queries: mx.array,
-        buffers: Sequence[mx.array],
-        lengths: Sequence[int],
-        mlx_attention: Callable[[mx.array], mx.array],
+        self, queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int]
     ) -> Sequence[mx.array]:
-        """-> the parts to merge, or else the whole result [B, Hq, T, D] of `mlx_attention`."""
-        (rows, _, tokens, dim), longest = queries.shape, max(lengths)
-        if not self._kernels.runner or dim not in (32, 64, 128, 256):
-            return [mlx_attention(queries)]
-        parts = 64 if longest < _LONG_CONTEXT else 256
+        """-> pairs of arrays for `finish` to merge, or else MLX's whole result [B, Hq, T, D]."""
+        rows, _, tokens, _ = queries.shape
+        size = (
+            _ROWS[rows > 1],
+            _TOKENS[(tokens > 1) + (tokens > _TOKENS[1])],
+            _CONTEXTS[max(lengths) >= _LONG_CONTEXT],
+        )
+        if size in self._won and self._usable:
+            return self._parts(queries, buffers, lengths)
+        return self.mlx(queries, buffers, lengths)
 
-        def whole(queries: mx.array) -> mx.array:
-            found = self._parts(queries, buffers, lengths, parts)
-            return self.merged(found, queries.dtype).swapaxes(1, 2)
-
-        # One timing serves all contexts within a factor of four.
-        kind = (rows, tokens, parts, max(longest, 256).bit_length() // 2)
-        if kind not in self._faster and self._usable:
-            self._check(queries.shape, queries.dtype, buffers[0].shape[1], parts)
-        if kind not in self._faster and self._usable:
-            calls = {"mlx": [mlx_attention] * 4, "ours": [whole] * 4}
-            winner = self._kernels.tuner.fastest(str(kind), queries, lambda: calls, True)
-            self._faster[kind] = winner == "ours"
-        if self._usable and self._faster[kind]:
-            return self._parts(queries, buffers, lengths, parts)
-        return [mlx_attention(queries)]
-
-    def merged(self, attended: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
-        """What a call returned -> [B, T, Hq, D]. Unlike the call, this can be compiled."""
+    def finish(self, projected: mx.array, attended: Sequence[mx.array]) -> mx.array:
+        """What a call returned -> gated, [B, T, Hq * D]. Unlike the call, this can be compiled."""
+        run, heads = self._kernels.run, self._heads
         if len(attended) == 1:
-            return attended[0].swapaxes(1, 2)
-        sums, peaks, masses = attended
-        return self._kernels.run(ATTENTION_MERGE, sums, peaks, masses, dtype)[0]
+            whole = attended[0].swapaxes(1, 2)
+            return (
+                run(ATTENTION_GATE, whole, projected, heads)[0] if heads.gated else whole.flatten(2)
+            )
+        pairs = zip(attended[::2], attended[1::2], _launches(projected), strict=True)
+        return mx.concatenate([run(ATTENTION_MERGE, *each, heads)[0] for each in pairs])
+
+    def warm_up(self) -> None:
+        """Check every variant and settle every choice, which the first calls would otherwise do."""
+        self.mlx.warm_up()
+        _ = self._won
+
+    @cached_property
+    def _won(self) -> set[tuple[int, ...]]:
+        """The rows, tokens and contexts at which our kernels run."""
+        dim, sizes = self._heads.dim, set(product(_ROWS, _TOKENS, _CONTEXTS))
+        if not self._kernels.runner or dim % SIMD_WIDTH or dim > MAX_THREADS:
+            return set()
+        self._check()
+        if not self._usable:
+            return set()
+        # MLX would dequantize the whole context, and on a CPU it has no kernel to race.
+        if self._quant or self._kernels.chip.backend == "cpu":
+            return sizes
+        return {size for size in sorted(sizes) if self._race(*size) == "ours"}
 
     @property
     def _usable(self) -> bool:
         """After a fallback MLX's attention runs, since the references are too slow for that."""
-        return not self._kernels.fallbacks.keys() & {ATTENTION_PARTS.name, ATTENTION_MERGE.name}
+        fallbacks = self._kernels.fallbacks
+        return ATTENTION_PARTS.name not in fallbacks and ATTENTION_MERGE.name not in fallbacks
 
     def _parts(
-        self, queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+        self, queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int]
     ) -> Sequence[mx.array]:
-        if len(buffers) <= _SEQUENCES:
-            return self._kernels.run(ATTENTION_PARTS, queries, buffers, lengths, parts)
-        runs = (slice(first, first + _SEQUENCES) for first in range(0, len(buffers), _SEQUENCES))
-        found = (self._parts(queries[r], buffers[r], lengths[r], parts) for r in runs)
-        return [mx.concatenate(list(arrays)) for arrays in zip(*found, strict=True)]
+        (rows, heads, tokens, _), kv_heads = queries.shape, self._heads.kv_heads
+        groups = min(rows, _SEQUENCES) * kv_heads * _tiling(heads // kv_heads * tokens)[1]
+        parts = max(self._kernels.chip.threadgroups // groups, math.ceil(_FEWEST_PARTS / tokens))
+        found: list[mx.array] = []
+        for n, some in enumerate(_launches(queries)):
+            own = slice(n * _SEQUENCES, (n + 1) * _SEQUENCES)
+            found += self._kernels.run(
+                ATTENTION_PARTS, some, buffers[own], lengths[own], parts, self._quant
+            )
+        return found
 
-    def _check(self, shape: tuple[int, ...], dtype: mx.Dtype, kv_heads: int, parts: int) -> None:
-        """Check the kernels on random values: with two long parts, then with many short ones."""
-        rows, key = shape[0], mx.random.key(0)
-        queries = mx.random.normal(shape, key=key).astype(dtype)
-        size = (1, kv_heads, (parts + rows) * _TOGETHER, shape[-1])
-        buffer = mx.random.normal(size, key=key).astype(dtype)
-        buffers = [buffer * (-1) ** row for row in range(rows)]
-        self._parts(queries, buffers, [25 + row for row in range(rows)], 2)
-        if self._usable:
-            lengths = [size[2] - row for row in range(rows)]
-            self.merged(self._parts(queries, buffers, lengths, parts), dtype)
+    def _check(self) -> None:
+        """Run each variant on random values, with parts of several steps and with empty ones."""
+        heads, run = self._heads, self._kernels.run
+        many = 8 * _TILES * heads.kv_heads // heads.query_heads + 1
+        buffer = self._random(1, 2 * heads.kv_heads, 5 * _STEP, heads.dim)
+        buffers = [quantized(x, self._quant) for x in (buffer, -buffer[:, :, _STEP:])]
+        for rows, tokens in product((1, 2), (1, many)):
+            queries = 2 * self._random(rows, heads.query_heads, tokens, heads.dim)
+            lengths = [5 * _STEP - 3, tokens + 1][:rows]
+            arguments = queries, buffers[:rows], lengths, 2 if rows == 1 else 9, self._quant
+            is_new = ATTENTION_PARTS.launch(*arguments).variant not in self._kernels.verified
+            if is_new and self._usable:
+                found = run(ATTENTION_PARTS, *arguments)
+                if rows > 1:
+                    self.finish(self._projected(rows, tokens), found)
+
+    def _race(self, rows: int, tokens: int, context: int) -> str:
+        heads, dtype = self._heads, self._dtype
+
+        def contenders() -> dict[str, Contender]:
+            most = _RACE_BYTES // (2 * heads.kv_heads * heads.dim * dtype.size)
+            block = self._random(1, 2 * heads.kv_heads, 64, heads.dim)
+            pair = [mx.tile(x, (1, 1, min(context, most) // 64, 1)) for x in (block, -block)]
+            projected, lengths = self._projected(rows, tokens), [pair[0].shape[2] - 1] * rows
+
+            def layer(attend: Callable[..., Sequence[mx.array]], n: int, x: mx.array) -> mx.array:
+                buffers = [pair[(n + row) % 2] for row in range(rows)]
+                return self.finish(projected, attend(x, buffers, lengths)).reshape(x.shape)
+
+            ways = {"mlx": self.mlx.__call__, "ours": self._parts}
+            return {name: [partial(layer, way, n) for n in range(4)] for name, way in ways.items()}
+
+        job = f"decode attention: {heads}, {dtype}, {rows} x {tokens} tokens of {context}"
+        queries = self._random(rows, heads.query_heads, tokens, heads.dim)
+        return self._kernels.tuner.fastest(job, queries, contenders, time_building=True)
+
+    def _projected(self, rows: int, tokens: int) -> mx.array:
+        heads = self._heads
+        slots = (1 + heads.gated) * heads.query_heads + 2 * heads.kv_heads
+        return self._random(rows, tokens, slots * heads.dim)
+
+    def _random(self, *shape: int) -> mx.array:
+        return mx.random.normal(shape, key=mx.random.key(len(shape))).astype(self._dtype)
+
+
+def _launches(rows: mx.array) -> list[mx.array]:
+    """The rows, divided among launches."""
+    if len(rows) <= _SEQUENCES:
+        return [rows]
+    return mx.split(rows, list(range(_SEQUENCES, len(rows), _SEQUENCES)))
+
+
+def _tiling(queries: int) -> tuple[int, int]:
+    """For the queries of one KV head: the tiles in a threadgroup, and the threadgroups."""
+    tiles = 1 if queries <= 8 else _TILES
+    return tiles, math.ceil(queries / (8 * tiles))
 
 
 def _parts_reference(
-    queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+    queries: mx.array,
+    buffers: Sequence[mx.array],
+    lengths: Sequence[int],
+    parts: int,
+    quant: QuantConfig | None,
 ) -> list[mx.array]:
-    """-> float32 sums of values [B, Hq, T, parts, D], and each sum's top score and total weight."""
+    """-> float32 attention over each part [B, Hq, T, parts, D], and the logsumexp of its scores."""
     _, heads, tokens, dim = queries.shape
     rows = []
     for query, buffer, length in zip(queries.astype(mx.float32), buffers, lengths, strict=True):
-        room = -length % (parts * _TOGETHER)
-        positions = mx.arange(length + room).reshape(-1, parts, _TOGETHER).swapaxes(0, 1).flatten(1)
-        dealt = buffer[0][:, mx.minimum(positions, length - 1)].astype(mx.float32)
+        room = -length % (parts * _STEP)
+        positions = mx.arange(length + room).reshape(-1, parts, _STEP).swapaxes(0, 1).flatten(1)
+        dense = dequantized(buffer[0, :, :length], queries.dtype, quant, exactly=True)
+        dealt = dense[:, mx.minimum(positions, length - 1)].astype(mx.float32)
         keys, values = mx.split(mx.repeat(dealt, 2 * heads // len(dealt), axis=0)[:, None], 2)
         scores = (query[:, :, None, None] * dim**-0.5 * keys).sum(axis=-1)
         visible = positions <= mx.arange(length - tokens, length)[:, None, None]
-        peaks = mx.where(visible, scores, -mx.inf).max(axis=-1)
-        weights = mx.where(visible, mx.exp(scores - peaks[..., None]), 0)
-        rows.append([(weights[..., None] * values).sum(axis=-2), peaks, weights.sum(axis=-1)])
+        peaks = mx.where(visible, scores, -1e30).max(axis=-1, keepdims=True)
+        weights = mx.where(visible, mx.exp(scores - peaks), 0)
+        masses = weights.sum(axis=-1, keepdims=True)
+        means = (weights[..., None] * values).sum(axis=-2) / mx.maximum(masses, 0.5)
+        rows.append([means, (peaks + mx.log(masses))[..., 0]])
     return [mx.stack(list(arrays)) for arrays in zip(*rows, strict=True)]
 
 
 def _parts_launch(
-    queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int], parts: int
+    queries: mx.array,
+    buffers: Sequence[mx.array],
+    lengths: Sequence[int],
+    parts: int,
+    quant: QuantConfig | None,
 ) -> Launch:
-    rows, heads, tokens, dim = queries.shape
-    kv_heads = buffers[0].shape[1] // 2
-    group = heads // kv_heads
-    together = next(n for n in range(MAX_THREADS // SIMD_WIDTH, 0, -1) if group % n == 0)
+    """There are at most four variants: for one sequence or several, and one tile or several."""
+    (rows, heads, tokens, dim), dtype = queries.shape, queries.dtype
+    kv_heads, width = buffers[0].shape[1] // 2, math.gcd(dim, 64)
+    tiles, groups = _tiling(heads // kv_heads * tokens)
+    spare = 0 if rows == 1 else _SEQUENCES - rows
     sizes = [n for x, length in zip(buffers, lengths, strict=True) for n in (length, x.shape[2])]
-    choices = "".join(f"row == {n} ? kv{n} : " for n in range(1, rows))
-    each_part = ((rows, heads, tokens, parts), mx.float32)
-    launch = launch_of(
+    each_part, threads = (rows, heads, tokens, parts), dim // width * SIMD_WIDTH
+    return Launch(
         "attention_parts",
-        Threads((SIMD_WIDTH * parts, heads, rows), (SIMD_WIDTH, together, 1)),
-        {"queries": queries, **{f"kv{n}": x for n, x in enumerate(buffers)}},
-        {"sums": ((*each_part[0], dim), mx.float32), "peaks": each_part, "masses": each_part},
-        {"T": queries.dtype, "HQ": heads, "HKV": kv_heads, "DIM": dim, "TOKENS": tokens},
-        SCALE=dim**-0.5,
+        metal_source("attention_parts"),
+        _parts_header(rows + spare, dim),
+        {"queries": queries, **dict(zip(_SLOTS, [*buffers, *[buffers[0]] * spare], strict=False))},
+        {"means": ((*each_part, dim), mx.float32), "log_masses": (each_part, mx.float32)},
+        {"T": dtype, "HQ": heads, "HKV": kv_heads, "DIM": dim, "SLICE": width, "STEP": _STEP}
+        | {"TILES": tiles, "BITS": quant["bits"] if quant else 0},
+        (threads * groups, parts, rows * kv_heads),
+        (threads, 1, 1),
+        [parts, tokens, *sizes, *[0, 0] * spare],
+        {"means": partial(_means_agree, dtype)},
     )
-    header = f"#define BUFFER_OF(row) ({choices}kv0)\n{launch.header}"
-    return replace(launch, header=header, numbers=[parts, *sizes])
+
+
+@cache
+def _parts_header(slots: int, dim: int) -> str:
+    choices = "".join(f"row == {n} ? kv{n} : " for n in range(1, slots))
+    return f"#define BUFFER_OF(row) ({choices}kv0)\n{metal_header(SCALE=dim**-0.5)}"
+
+
+def _means_agree(dtype: mx.Dtype, ours: mx.array, theirs: mx.array) -> bool:
+    """As in flash attention, each weight is rounded to `dtype` before it multiplies a value."""
+    allowed = (mx.finfo(dtype).eps / 2 + 1e-4) * mx.abs(theirs).max()
+    return bool((mx.abs(ours - theirs) <= allowed).all())
 
 
 def _merge_reference(
-    sums: mx.array, peaks: mx.array, masses: mx.array, dtype: mx.Dtype
+    means: mx.array, log_masses: mx.array, projected: mx.array, heads: AttentionHeads
 ) -> list[mx.array]:
-    """-> [B, T, Hq, D]."""
-    shares = mx.exp(peaks - peaks.max(axis=-1, keepdims=True))
-    shares = shares / (shares * masses).sum(axis=-1, keepdims=True)
-    return [(shares[..., None] * sums).sum(axis=-2).swapaxes(1, 2).astype(dtype)]
+    """-> [B, T, Hq * D]."""
+    merged = (mx.softmax(log_masses, axis=-1)[..., None] * means).sum(axis=-2).swapaxes(1, 2)
+    if heads.gated:
+        (merged,) = ATTENTION_GATE.reference(merged, projected, heads)
+    return [merged.flatten(2).astype(projected.dtype)]
 
 
-def _merge_launch(sums: mx.array, peaks: mx.array, masses: mx.array, dtype: mx.Dtype) -> Launch:
-    rows, heads, tokens, parts, dim = sums.shape
+def _merge_launch(
+    means: mx.array, log_masses: mx.array, projected: mx.array, heads: AttentionHeads
+) -> Launch:
+    (rows, count, tokens, _, dim), dtype = means.shape, projected.dtype
     return launch_of(
         "attention_merge",
-        group_per_row(rows * heads * tokens, dim),
-        {"sums": sums, "peaks": peaks, "masses": masses},
-        {"attended": ((rows, tokens, heads, dim), dtype)},
-        {"T": dtype, "HQ": heads, "DIM": dim, "TOKENS": tokens, "PARTS": parts},
+        group_per_row(rows * count * tokens),
+        {"means": means, "log_masses": log_masses, "projected": projected},
+        {"attended": ((rows, tokens, count * dim), dtype)},
+        {"T": dtype, "HQ": count, "HKV": heads.kv_heads, "DIM": dim, "GATED": heads.gated},
     )
 
 

@@ -88,7 +88,8 @@ def first_disagreement(
 ) -> str | None:
     """The name of the first output that differs by more than rounding, if any does."""
     for name, ours, theirs in zip(launch.outputs, actual, expected, strict=True):
-        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not _agree(ours, theirs):
+        agree = launch.checks.get(name, _agree)
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not agree(ours, theirs):
             return name
     return None
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, ParamSpec
@@ -33,6 +33,7 @@ class Launch:
     """The arguments of `mx.fast.metal_kernel` and of one call to it. `grid` counts threads.
 
     `numbers` are sizes that change from call to call, which the kernel reads under that name.
+    `checks` compare with the reference's those outputs that are rounded more than once.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Launch:
     grid: Triple
     threadgroup: Triple
     numbers: Sequence[int] = ()
+    checks: dict[str, Callable[[mx.array, mx.array], bool]] = field(default_factory=dict)
 
     @property
     def buffers(self) -> dict[str, mx.array]:
@@ -100,10 +102,12 @@ def launch_of(
     **floats: float,
 ) -> Launch:
     """A launch of one of our kernels. `floats` become macros: a template cannot take them."""
-    return Launch(name, metal_source(name), _header(**floats), inputs, outputs, template, *threads)
+    return Launch(
+        name, metal_source(name), metal_header(**floats), inputs, outputs, template, *threads
+    )
 
 
 @cache
-def _header(**floats: float) -> str:
+def metal_header(**floats: float) -> str:
     macros = "".join(f"#define {macro} {value:.9e}f\n" for macro, value in floats.items())
     return macros + metal_source("common")

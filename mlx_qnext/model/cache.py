@@ -125,7 +125,7 @@ class ModelCache:
         return ModelCache((length,), (delta,), fixed, dict(appended), (self.backlogs[row],))
 
     def arrays(self) -> list[mx.array]:
-        stored = [array for buffer in self._buffers() for array in buffer.arrays]
+        stored = [buffer.array for buffer in self._buffers()]
         unread = [x for each in self.backlogs for x in (*each.hidden_states, *each.tokens)]
         return [*self.fixed.values(), *stored, *unread]
 
@@ -176,7 +176,7 @@ def export_caches(caches: Sequence[ModelCache]) -> dict[str, Any]:
 
 
 def import_caches(tree: dict[str, Any]) -> list[ModelCache]:
-    buffers = {name: KVBuffer(**saved) for name, saved in tree["buffers"].items()}
+    buffers = {name: KVBuffer.of(**saved) for name, saved in tree["buffers"].items()}
     return [
         ModelCache(
             (saved["length"],),

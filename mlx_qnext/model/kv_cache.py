@@ -11,26 +11,32 @@ from weakref import WeakSet
 import mlx.core as mx
 
 from mlx_qnext.kernels.matmul import QuantConfig
+from mlx_qnext.kernels.packed_kv import pack, packed_width, quantized, unpack
 
 _CAPACITY_STEP = 256
 _GROWTH, MAX_GROWTH = 0.25, 8192
 
 
 class KVBuffer:
-    """Owns [1, key heads then value heads, capacity, D], which is three arrays if quantized."""
+    """Owns [1, key heads then value heads, capacity, D] of `dtype`, packed if quantized."""
 
-    def __init__(self, arrays: Sequence[mx.array], quant: QuantConfig | None) -> None:
-        self.arrays = list(arrays)
-        self.quant = quant
+    def __init__(self, array: mx.array, dtype: mx.Dtype, quant: QuantConfig | None) -> None:
+        self.array, self.dtype, self.quant = array, dtype, quant
         self.readers: WeakSet[KVCache] = WeakSet()
+        self.longest = 0  # No reader is longer.
+
+    @classmethod
+    def of(cls, arrays: Sequence[mx.array], quant: QuantConfig | None) -> "KVBuffer":
+        """From what `KVCache.filled` gave."""
+        return cls(pack(arrays) if quant else arrays[0], arrays[-1].dtype, quant)
 
     @property
     def capacity(self) -> int:
-        return self.arrays[0].shape[2]
+        return self.array.shape[2]
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.arrays)
+        return self.array.nbytes
 
 
 class KVCache:
@@ -40,16 +46,16 @@ class KVCache:
         self.buffer = buffer
         self.length = length
         buffer.readers.add(self)
+        buffer.longest = max(buffer.longest, length)
 
     @classmethod
     def empty(
         cls, heads: int, dim: int, dtype: mx.Dtype, capacity: int, quant: QuantConfig | None = None
     ) -> "KVCache":
         """`heads` counts the key heads and the value heads together."""
-        one_position = _stored(mx.zeros((1, heads, 1, dim), dtype), quant)
-        shape = (1, heads, round_up(capacity))
-        arrays = [mx.zeros((*shape, x.shape[3]), x.dtype) for x in one_position]
-        return cls(KVBuffer(arrays, quant), 0)
+        width, stored = (packed_width(dim, dtype, quant), mx.uint32) if quant else (dim, dtype)
+        array = mx.zeros((1, heads, round_up(capacity), width), stored)
+        return cls(KVBuffer(array, dtype, quant), 0)
 
     def reserve(self, total: int, copy: bool = False) -> "KVCache":
         """The same positions, with room to grow to `total`.
@@ -57,10 +63,12 @@ class KVCache:
         The buffer is copied if it is too small, if a longer cache still uses it, or on request.
         """
         buffer = self.buffer
-        if copy or any(reader.length > self.length for reader in buffer.readers):
-            return KVCache(KVBuffer(self._copy(total), buffer.quant), self.length)
+        if buffer.longest > self.length:
+            buffer.longest = max(reader.length for reader in buffer.readers)
+        if copy or buffer.longest > self.length:
+            return KVCache(KVBuffer(self._copy(total), buffer.dtype, buffer.quant), self.length)
         if total > buffer.capacity:
-            buffer.arrays = self._copy(max(total, grown(buffer.capacity)))
+            buffer.array = self._copy(max(total, grown(buffer.capacity)))
         return self
 
     def moved(self, old: "KVCache", new: "KVCache") -> "KVCache":
@@ -69,31 +77,37 @@ class KVCache:
         return KVCache(new.buffer, self.length) if is_prefix else self
 
     def append(self, keys_values: mx.array) -> "KVCache":
-        """keys_values [1, 2 Hkv, T, D]."""
+        """keys_values [1, 2 Hkv, T, D], which may be packed already."""
         end = self.length + keys_values.shape[2]
         buffer = self.reserve(end).buffer
-        for array, new in zip(buffer.arrays, _stored(keys_values, buffer.quant), strict=True):
-            array[:, :, self.length : end] = new
+        if buffer.quant and keys_values.dtype != mx.uint32:
+            keys_values = quantized(keys_values.astype(buffer.dtype), buffer.quant)
+        buffer.array[:, :, self.length : end] = keys_values
         return KVCache(buffer, end)
 
     def read(self, heads: range, length: int) -> tuple[list[mx.array], list[mx.array]]:
         """Views of the keys and of the values, each [1, heads, length, ...]. Do not keep them."""
-        arrays, count = self.buffer.arrays, self.buffer.arrays[0].shape[1] // 2
-        return (
-            [array[:, heads.start : heads.stop, :length] for array in arrays],
-            [array[:, count + heads.start : count + heads.stop, :length] for array in arrays],
+        buffer, count = self.buffer, self.buffer.array.shape[1] // 2
+        keys, values = (
+            buffer.array[:, first + heads.start : first + heads.stop, :length]
+            for first in (0, count)
         )
+        return self._unpacked(keys), self._unpacked(values)
 
     def filled(self) -> list[mx.array]:
-        """Views of the positions in use. Do not keep them."""
-        return [array[:, :, : self.length] for array in self.buffer.arrays]
+        """Views of the positions in use, which are three arrays if quantized. Do not keep them."""
+        return self._unpacked(self.buffer.array[:, :, : self.length])
 
-    def _copy(self, capacity: int) -> list[mx.array]:
+    def _unpacked(self, stored: mx.array) -> list[mx.array]:
+        buffer = self.buffer
+        return unpack(stored, buffer.dtype, buffer.quant) if buffer.quant else [stored]
+
+    def _copy(self, capacity: int) -> mx.array:
         room = [(0, 0), (0, 0), (0, round_up(capacity) - self.length), (0, 0)]
-        arrays = [mx.pad(array, room) for array in self.filled()]
+        array = mx.pad(self.buffer.array[:, :, : self.length], room)
         # Copying all layers at once would double the memory, and macOS ends long GPU work.
-        mx.eval(arrays)
-        return arrays
+        mx.eval(array)
+        return array
 
 
 def kv_quant(bits: int | None, dim: int) -> QuantConfig | None:
@@ -106,7 +120,3 @@ def grown(capacity: int) -> int:
 
 def round_up(positions: int) -> int:
     return max(math.ceil(positions / _CAPACITY_STEP), 1) * _CAPACITY_STEP
-
-
-def _stored(keys_values: mx.array, quant: QuantConfig | None) -> Sequence[mx.array]:
-    return mx.quantize(keys_values, **quant) if quant else [keys_values]

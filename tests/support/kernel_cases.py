@@ -11,6 +11,8 @@ from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
 from mlx_qnext.kernels.moe import Routing
+from mlx_qnext.kernels.packed_kv import quantized
+from mlx_qnext.model.kv_cache import kv_quant
 from tests.support.metal import emulator
 
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -53,10 +55,10 @@ def gated_norm(draw, rows, tokens, heads):
     return draw(rows, tokens, heads[1], heads[3]), projected, layer
 
 
-def attention_inputs(draw, rows, tokens, heads, pairs):
+def attention_inputs(draw, rows, tokens, heads, pairs, bits=None):
     heads = AttentionHeads(*heads)
     gains = draw.wide(2, heads.dim) if heads.normed else mx.ones((2, heads.dim))
-    layer = AttentionWeights(heads, gains, 1e-6, 1.14)
+    layer = AttentionWeights(heads, gains, 1e-6, 1.14, kv_quant(bits, heads.dim))
     width = ((1 + heads.gated) * heads.query_heads + 2 * heads.kv_heads) * heads.dim
     projected = draw(rows, tokens, width, scale=1 if heads.normed else 5)
     return projected, mx.abs(draw.wide(rows, tokens, pairs)) * 1e5, layer
@@ -90,19 +92,25 @@ def few_rows(draw, rows, width, outputs, bits, group_size):
     return draw(1, rows, width), matrix, {"bits": bits, "group_size": group_size, "mode": "affine"}
 
 
-def attention_parts(draw, lengths, tokens, heads, parts):
+def attention_parts(draw, lengths, tokens, heads, parts, bits=None):
     """What follows each length is NaN, as a recycled buffer may be."""
-    buffers = [draw(1, 2 * heads[1], length + row, heads[2]) for row, length in enumerate(lengths)]
+    quant = kv_quant(bits, heads[2])
+    dense = [draw(1, 2 * heads[1], length + row, heads[2]) for row, length in enumerate(lengths)]
+    buffers = [quantized(x, quant) for x in dense]
     for buffer, length in zip(buffers, lengths, strict=True):
-        buffer[:, :, length:] = mx.nan
-    return draw(len(lengths), heads[0], tokens, heads[2], scale=3), buffers, lengths, parts
+        buffer[:, :, length:] = mx.array(2**32 - 1, mx.uint32) if bits else mx.nan
+    queries = draw(len(lengths), heads[0], tokens, heads[2], scale=3)
+    return queries, buffers, lengths, parts, quant
 
 
-def attention_merge(draw, *sizes):
-    return *decode_attention.ATTENTION_PARTS.reference(*attention_parts(draw, *sizes)), draw.dtype
+def attention_merge(draw, lengths, tokens, heads, parts):
+    values = attention_parts(draw, lengths, tokens, heads, parts)
+    projected, _, layer = attention_inputs(draw, len(lengths), tokens, heads, 1)
+    return *decode_attention.ATTENTION_PARTS.reference(*values), projected, layer.heads
 
 
-CONTEXTS = [((300,), 4, (6, 1, 256), 64), ((3, 9, 4, 130, 5, 6, 7, 8), 3, (4, 2, 32), 32)]
+CONTEXTS = [((150,), 5, (6, 1, 256), 3), ((3, 9, 4, 130, 5), 3, (4, 2, 32, False), 35)]
+PACKED_CONTEXTS = [((70,), 1, (8, 1, 256), 2, 8), ((40, 17), 16, (2, 2, 96), 2, 4)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
 _SIZES = [
@@ -134,6 +142,11 @@ _SIZES = [
         attention_inputs,
         [(1, 1, (1, 1, 6, False, False), 3), (1, 2, (3, 1, 48, True, False), 6)],
     ),
+    (
+        attention.ATTENTION_INPUTS,
+        attention_inputs,
+        [(2, 3, (6, 2, 256), 32, 8), (1, 2, (3, 1, 96, False, False), 8, 4)],
+    ),
     (attention.ATTENTION_GATE, attention_gate, [(1, 2, (24, 4, 256)), (2, 3, (3, 1, 48))]),
     (moe.ROUTE_EXPERTS, route, [(5, 512, 10, True), (1, 12, 3, False), (2, 4, 4, True)]),
     (moe.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
@@ -141,7 +154,7 @@ _SIZES = [
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
     (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 32, 4, 64), (1, 512, 32, 4, 32)]),
     (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 32, 4, 128)]),
-    (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS),
+    (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS + PACKED_CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
 CASES = [(operation, make, size) for operation, make, sizes in _SIZES for size in sizes]

@@ -7,10 +7,12 @@ import mlx.core as mx
 from mlx_qnext.checkpoint.builder import Builder
 from mlx_qnext.checkpoint.weights import Table, TensorSpec, matrix, under
 from mlx_qnext.kernels.attention import AttentionWeights
+from mlx_qnext.kernels.decode_attention import DecodeAttention
 from mlx_qnext.kernels.gated_delta import DeltaWeights
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig, MlpConfig, MoeConfig
 from mlx_qnext.model.delta_net import GatedDeltaNet
+from mlx_qnext.model.kv_cache import kv_quant
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import MLP, MixtureOfExperts, ResidentExperts
 from mlx_qnext.model.residual import AddNorm
@@ -59,12 +61,13 @@ def attention(builder: Builder, name: str, config: AttentionConfig) -> list[Stag
     else:
         gains = mx.ones((2, heads.dim))
     builder.pending.append(gains)
+    quant = kv_quant(builder.kv_bits, heads.dim)
     return Attention(
         builder.kernels,
         builder.merge([builder.matrix(f"{name}.{x}_proj") for x in "qkv"]),
-        AttentionWeights(heads, gains, model.norm_eps, model.rope.magnitude),
+        AttentionWeights(heads, gains, model.norm_eps, model.rope.magnitude, quant),
         builder.linear(f"{name}.o_proj"),
-        builder.decode_attention,
+        DecodeAttention(builder.kernels, heads, builder.dtype, quant),
         config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits),
     ).stages()
 
