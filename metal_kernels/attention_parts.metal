@@ -94,8 +94,9 @@ for (uint start = part * STEP; start < length; start += parts * STEP) {
         simdgroup_matrix<float, 8, 8> dots = qn_matrix<float>(0.0f, 0.0f);
 #pragma unroll
         for (uint i = 0; i < RUN; ++i) {
-          simdgroup_matrix<T, 8, 8> key = qn_matrix<T>(runs[b][2 * i / RUN].values[2 * i % RUN],
-                                                       runs[b][2 * i / RUN].values[2 * i % RUN + 1]);
+          const Run run = runs[b][2 * i / RUN];
+          simdgroup_matrix<T, 8, 8> key =
+              qn_matrix<T>(run.values[2 * i % RUN], run.values[2 * i % RUN + 1]);
           simdgroup_multiply_accumulate(dots, key, query[t][i], dots);
         }
         shares[side][slice][(t * BLOCKS + b) * 2][lane] = dots.thread_elements()[0];
@@ -149,7 +150,8 @@ for (uint start = part * STEP; start < length; start += parts * STEP) {
             qn_matrix<T>(static_cast<T>(weights[b][0]), static_cast<T>(weights[b][1]));
 #pragma unroll
         for (uint i = 0; i < RUN; ++i) {
-          simdgroup_matrix<T, 8, 8> value = qn_matrix<T>(runs[b][2].values[i], runs[b][3].values[i]);
+          simdgroup_matrix<T, 8, 8> value =
+              qn_matrix<T>(runs[b][2].values[i], runs[b][3].values[i]);
           simdgroup_multiply_accumulate(sum[t][i], value, weight, sum[t][i]);
         }
       }

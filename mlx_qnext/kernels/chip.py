@@ -37,8 +37,8 @@ class Chip:
     def threadgroups(self) -> int:
         """How many small threadgroups fill the GPU. An s marks a Max, and a d an Ultra."""
         if self.backend == "metal":
-            return {"s": 512, "d": 1024}.get(self.architecture[-1:], 256)
-        return 512 if self.backend == "cuda" else 1
+            return {"s": 384, "d": 768}.get(self.architecture[-1:], 192)
+        return 384 if self.backend == "cuda" else 1
 
     def short_attention_tokens(self, group: int, earlier: int) -> int:
         """The most tokens that MLX's kernels for short queries take, after `earlier` keys."""

@@ -5,7 +5,7 @@
     lengths  the positions filled in each buffer, the last T being the queries' own
 
 As in flash decoding, the context is split into parts that run in parallel and are then merged. The
-parts take `_STEP` positions each in rotation. Their number does not depend on the context, so the
+parts take a few positions each in rotation. Their number does not depend on the context, so the
 merge can be compiled.
 """
 
@@ -35,9 +35,11 @@ from mlx_qnext.kernels.packed_kv import dequantized, quantized
 
 _SEQUENCES = 16  # In one launch. Metal binds at most 31 buffers.
 _SLOTS = [f"kv{n}" for n in range(_SEQUENCES)]
-_STEP = 16
-_TILES = 3  # Of eight queries, in one threadgroup. More would not fit an Apple GPU's registers.
+# A threadgroup takes one tile of eight queries, or two, over 32 positions at a time, or 16. More of
+# either would not fit in an Apple GPU's registers.
+_TILES, _STEP = 2, 32
 _FEWEST_PARTS = 16  # For one token, so that one long sequence does not hold up a batch.
+_MOST_PARTS = 128
 
 # The sizes at which our kernels race MLX's attention. Each stands for the sizes around it.
 _ROWS, _TOKENS, _CONTEXTS = (1, 4), (1, 4, 8), (2048, 16384)
@@ -113,7 +115,8 @@ class DecodeAttention:
     ) -> Sequence[mx.array]:
         (rows, heads, tokens, _), kv_heads = queries.shape, self._heads.kv_heads
         groups = min(rows, _SEQUENCES) * kv_heads * _tiling(heads // kv_heads * tokens)[1]
-        parts = max(self._kernels.chip.threadgroups // groups, math.ceil(_FEWEST_PARTS / tokens))
+        parts = min(self._kernels.chip.threadgroups // groups, _MOST_PARTS)
+        parts = max(parts, math.ceil(_FEWEST_PARTS / tokens))
         found: list[mx.array] = []
         for n, some in enumerate(_launches(queries)):
             own = slice(n * _SEQUENCES, (n + 1) * _SEQUENCES)
@@ -126,17 +129,18 @@ class DecodeAttention:
         """Run each variant on random values, with parts of several steps and with empty ones."""
         heads, run = self._heads, self._kernels.run
         many = 8 * _TILES * heads.kv_heads // heads.query_heads + 1
-        buffer = self._random(1, 2 * heads.kv_heads, 5 * _STEP, heads.dim)
+        buffer = self._random(1, 2 * heads.kv_heads, 3 * _STEP, heads.dim)
         buffers = [quantized(x, self._quant) for x in (buffer, -buffer[:, :, _STEP:])]
         for rows, tokens in product((1, 2), (1, many)):
             queries = 2 * self._random(rows, heads.query_heads, tokens, heads.dim)
-            lengths = [5 * _STEP - 3, tokens + 1][:rows]
-            arguments = queries, buffers[:rows], lengths, 2 if rows == 1 else 9, self._quant
+            lengths = [3 * _STEP - 3, tokens + 1][:rows]
+            arguments = queries, buffers[:rows], lengths, 2 if rows == 1 else 4, self._quant
             is_new = ATTENTION_PARTS.launch(*arguments).variant not in self._kernels.verified
             if is_new and self._usable:
                 found = run(ATTENTION_PARTS, *arguments)
                 if rows > 1:
-                    self.finish(self._projected(rows, tokens), found)
+                    for attended in (found, [queries]):
+                        self.finish(self._projected(rows, tokens), attended)
 
     def _race(self, rows: int, tokens: int, context: int) -> str:
         heads, dtype = self._heads, self._dtype
@@ -189,10 +193,10 @@ def _parts_reference(
 ) -> list[mx.array]:
     """-> float32 attention over each part [B, Hq, T, parts, D], and the logsumexp of its scores."""
     _, heads, tokens, dim = queries.shape
-    rows = []
+    rows, step = [], _STEP // _tiling(2 * heads // buffers[0].shape[1] * tokens)[0]
     for query, buffer, length in zip(queries.astype(mx.float32), buffers, lengths, strict=True):
-        room = -length % (parts * _STEP)
-        positions = mx.arange(length + room).reshape(-1, parts, _STEP).swapaxes(0, 1).flatten(1)
+        room = -length % (parts * step)
+        positions = mx.arange(length + room).reshape(-1, parts, step).swapaxes(0, 1).flatten(1)
         dense = dequantized(buffer[0, :, :length], queries.dtype, quant, exactly=True)
         dealt = dense[:, mx.minimum(positions, length - 1)].astype(mx.float32)
         keys, values = mx.split(mx.repeat(dealt, 2 * heads // len(dealt), axis=0)[:, None], 2)
@@ -226,8 +230,8 @@ def _parts_launch(
         _parts_header(rows + spare, dim),
         {"queries": queries, **dict(zip(_SLOTS, [*buffers, *[buffers[0]] * spare], strict=False))},
         {"means": ((*each_part, dim), mx.float32), "log_masses": (each_part, mx.float32)},
-        {"T": dtype, "HQ": heads, "HKV": kv_heads, "DIM": dim, "SLICE": width, "STEP": _STEP}
-        | {"TILES": tiles, "BITS": quant["bits"] if quant else 0},
+        {"T": dtype, "HQ": heads, "HKV": kv_heads, "DIM": dim, "SLICE": width}
+        | {"TILES": tiles, "STEP": _STEP // tiles, "BITS": quant["bits"] if quant else 0},
         (threads * groups, parts, rows * kv_heads),
         (threads, 1, 1),
         [parts, tokens, *sizes, *[0, 0] * spare],

@@ -263,7 +263,7 @@ def recounted(snapshots):
     arrays, own = {}, 0
     for snapshot in snapshots:
         cache, hidden = snapshot.cache, snapshot.hidden_state
-        buffers = [x for (kv,) in cache.appended.values() for x in kv.buffer.arrays]
+        buffers = [kv.buffer.array for (kv,) in cache.appended.values()]
         for array in (*cache.fixed.values(), *buffers, *cache.backlogs[0].hidden_states):
             arrays[id(array)] = array.nbytes
         own += len(snapshot.prefix) + (0 if hidden is None else hidden.nbytes)

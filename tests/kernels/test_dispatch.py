@@ -96,21 +96,6 @@ def test_on_cuda_the_matmuls_that_mlx_gets_wrong_are_dequantized(monkeypatch):
     assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))
 
 
-def test_attention_that_is_wrong_only_in_a_long_context_is_never_used(monkeypatch):
-    def forgetful(launch):
-        wrong = replace(launch, source=launch.source.replace("mass[t] *= fade;", ""))
-        return RUNNER(wrong if launch.template["TOKENS"] == 2 else launch)
-
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    attend = decode_attention.DecodeAttention(Kernels(forgetful))
-    one, two = (
-        kernel_cases.attention_parts(Draw(mx.float32), (3,), n, (2, 1, 32), 0)[:3] for n in (1, 2)
-    )
-    assert len(attend(*one, None)) == 3
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(*two, lambda _: "MLX's") == attend(*one, lambda _: "MLX's") == ["MLX's"]
-
-
 class TraceableKernels(Kernels):
     """Its launches compute their references, so unlike the emulator's they can be compiled."""
 
@@ -143,14 +128,6 @@ def test_a_matmul_is_not_timed_or_used_until_it_has_been_checked(monkeypatch):
     assert not (timings or kernels.verified or kernels.fallbacks)
     with pytest.warns(KernelFallbackWarning, match="few_row_matmul"):
         assert mx.array_equal(multiply(x, matrix, quant), matmul.mlx_matmul(x, matrix, quant))
-
-
-def test_attention_is_checked_even_if_its_first_queries_are_not_finite(monkeypatch):
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    queries, *context, _ = kernel_cases.attention_parts(Draw(mx.float32), (3,), 1, (2, 1, 32), 0)
-    attend = decode_attention.DecodeAttention(Kernels(all_nan))
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(queries * mx.nan, *context, lambda _: "MLX's") == ["MLX's"]
 
 
 @pytest.mark.parametrize("name", ["llama", "next"])

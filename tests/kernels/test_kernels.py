@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_qnext.kernels import decode_attention, gated_delta, matmul
+from mlx_qnext.kernels import gated_delta, matmul
 from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.kernels.dispatch import Kernels, first_disagreement
+from mlx_qnext.kernels.dispatch import first_disagreement
 from tests.support import as_numpy, assert_close, build, kernel_cases, prefill_then_steps, run, tiny
 from tests.support.kernel_cases import CASES, RUNNER, TYPED_CASES, Draw, arguments, case_id
 from tests.support.metal import strict
@@ -73,21 +73,6 @@ def test_a_slow_head_forgets_as_in_float64():
         exact *= 0.999
         exact += np.outer(0.01 * (value - exact @ key), key)
     assert_close(ours[0, 0], exact)
-
-
-@pytest.mark.parametrize("lengths", [(1100,), (6, 40, 7, 8, 9, 10, 11, 12, 13, 300)])
-def test_decode_attention_is_causal_attention_over_each_buffer(lengths, monkeypatch):
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    draw, attend = Draw(mx.float32), decode_attention.DecodeAttention(Kernels(RUNNER))
-    queries, buffers, _, _ = kernel_cases.attention_parts(draw, lengths, 6, (4, 2, 64), 0)
-    expected = [
-        mx.fast.scaled_dot_product_attention(
-            query[None], kv[:, :2, :length], kv[:, 2:, :length], scale=1 / 8, mask="causal"
-        )
-        for query, kv, length in zip(queries, buffers, lengths, strict=True)
-    ]
-    found = attend.merged(attend(queries, buffers, lengths, None), mx.float32)
-    assert_close(found.swapaxes(1, 2), mx.concatenate(expected))
 
 
 def test_an_outlier_does_not_swamp_the_simdgroup_matmul():

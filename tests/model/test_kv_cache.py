@@ -17,9 +17,9 @@ from tests.support import assert_close, build, forward, run, steps, submit, tiny
 
 def address(cache):
     ((kv,),) = cache.appended.values()
-    mx.eval(kv.buffer.arrays[0])
+    mx.eval(kv.buffer.array)
     mx.synchronize()
-    return np.asarray(kv.buffer.arrays[0]).ctypes.data
+    return np.asarray(kv.buffer.array).ctypes.data
 
 
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 200), st.booleans()), max_size=15))

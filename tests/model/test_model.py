@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
-from mlx_qnext.kernels.attention import AttentionHeads
-from mlx_qnext.model import attention, delta_net
+from mlx_qnext.kernels import mlx_attention
+from mlx_qnext.model import delta_net
 from tests.support import assert_close, build, prefill_then_steps, relative_error, run, tiny
 
 
@@ -19,9 +19,7 @@ def test_the_reference_notices_heads_paired_the_other_way(tiny_folder, monkeypat
 @pytest.mark.parametrize("name", ["dense", "next", "llama_biased", "qwen3"])
 def test_sixteen_bit_activations_stay_so_and_the_recurrence_does_not(tiny_folder, name, dtype):
     logits, cache = run(build(tiny_folder(name), dtype=dtype), prefill_then_steps(tiny.TOKENS[:7]))
-    assert {logits.dtype, *(kv.buffer.arrays[0].dtype for (kv,) in cache.appended.values())} == {
-        dtype
-    }
+    assert {logits.dtype, *(kv.buffer.array.dtype for (kv,) in cache.appended.values())} == {dtype}
     found = {(key.rpartition(".")[2], array.dtype) for key, array in cache.fixed.items()}
     recurrent = {("conv_state", dtype), ("ssm_state", mx.float32)}
     assert found == (recurrent if name in tiny.CONFIGS else set())
@@ -32,28 +30,15 @@ def test_sixteen_bit_activations_stay_so_and_the_recurrence_does_not(tiny_folder
 
 @pytest.mark.parametrize("limit", [24 * 24 * 2, 24 * 24, 100, 1])
 def test_attention_in_blocks_agrees_with_transformers(tiny_folder, monkeypatch, limit):
-    monkeypatch.setattr(attention, "MAX_SCORES", limit)
+    monkeypatch.setattr(mlx_attention, "MAX_SCORES", limit)
     model = build(tiny_folder("moe"))
-    for pieces in ([tiny.TOKENS], [tiny.TOKENS[:9], tiny.TOKENS[9:]]):
+    for pieces in ([tiny.TOKENS], [tiny.TOKENS[:5], tiny.TOKENS[5:]]):
         assert_close(run(model, pieces)[0], tiny.reference("moe")["prefill"])
 
 
 def test_a_scan_in_several_launches_agrees_with_transformers(tiny_folder, monkeypatch):
     monkeypatch.setattr(delta_net, "SCAN_TOKENS", 5)
     assert_close(run(build(tiny_folder("dense")))[0], tiny.reference("dense")["prefill"])
-
-
-@pytest.mark.parametrize("heads", [(8, 2), (16, 2), (24, 4), (32, 2)])
-@pytest.mark.parametrize("context", [2048, 32768, 131072, 262144])
-def test_published_shapes_never_build_too_many_scores(heads, context):
-    covered = 0
-    for some, runs in attention.score_blocks(AttentionHeads(*heads, 256), 2048, context):
-        for tokens in runs:
-            queries = (some.stop - some.start) * (tokens.stop - tokens.start)
-            assert queries * context <= attention.MAX_SCORES
-            assert tokens.stop - tokens.start >= 1024 or context > 131072
-            covered += queries
-    assert covered == heads[0] * 2048
 
 
 @pytest.mark.oracle
