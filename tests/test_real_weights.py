@@ -13,7 +13,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.checkpoint.hub import locate, small_files
 from mlx_qnext.conversion.source import RemoteShards
-from mlx_qnext.kernels import decode_attention, matmul
+from mlx_qnext.kernels import matmul
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
 from tests.support import as_numpy, assert_close, build, open_tensors, prefill_then_steps, run
@@ -143,21 +143,21 @@ def test_trained_activations_pass_through_our_kernels(
     # At run time the sizes and the clock choose among the kernels.
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
     monkeypatch.setattr(matmul, "fastest", lambda *_, **__: 1 + MATMULS.index(kernel))
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
     model = build(four_bits, RUNNER, dtype)
+    model.stack.warm_up()
     counts, largest = check_every_launch(model.kernels)
     logits, _ = run(model, pieces)
 
     passes = len(pieces)
-    attended = (passes - 1) * LAYERS  # Besides these, the kernels are checked on random values.
+    attended = (passes - 1) * LAYERS
     assert not model.kernels.fallbacks
     assert +counts == {
         kernel: passes * (4 * LAYERS + 1),
         "add_norm": passes * (2 * LAYERS + 1),
         "attention_inputs": passes * LAYERS,
         "swiglu": passes * LAYERS,
-        "attention_parts": attended + 2,
-        "attention_merge": attended + 1,
+        "attention_parts": attended,
+        "attention_merge": attended,
     }
     assert largest[0] > 1000, "the outliers that this test is for"
     ours, theirs = (distances(x, references(mx.float32)) for x in (logits, references(dtype)))

@@ -25,7 +25,7 @@ def with_random_context(loaded: LoadedModel, prompt: list[int]) -> Ours:
         if isinstance(entry, AppendEntry):
             noise = mx.random.normal((1, entry.heads, length, entry.dim), entry.dtype)
             appended[name] = (cache.appended[name][0].append(noise),)
-            mx.eval(appended[name][0].buffer.arrays)
+            mx.eval(appended[name][0].buffer.array)
     cache = replace(cache, lengths=(length,), appended=dict(appended))
     mx.eval(cache.arrays())
     runtime.engine.scheduler.prefix_cache.restore([Snapshot(pack(prompt[:length]), cache)])

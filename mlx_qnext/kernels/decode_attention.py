@@ -10,7 +10,7 @@ merge can be compiled.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from itertools import product
 
@@ -91,7 +91,7 @@ class DecodeAttention:
         _ = self._won
 
     @cached_property
-    def _won(self) -> set[tuple[int, ...]]:
+    def _won(self) -> set[tuple[int, int, int]]:
         """The rows, tokens and contexts at which our kernels run."""
         dim, sizes = self._heads.dim, set(product(_ROWS, _TOKENS, _CONTEXTS))
         if not self._kernels.runner or dim % SIMD_WIDTH or dim > MAX_THREADS:
@@ -171,7 +171,7 @@ class DecodeAttention:
         return mx.random.normal(shape, key=mx.random.key(len(shape))).astype(self._dtype)
 
 
-def _launches(rows: mx.array) -> list[mx.array]:
+def _launches(rows: mx.array) -> Iterable[mx.array]:
     """The rows, divided among launches."""
     if len(rows) <= _SEQUENCES:
         return [rows]
@@ -230,8 +230,16 @@ def _parts_launch(
         _parts_header(rows + spare, dim),
         {"queries": queries, **dict(zip(_SLOTS, [*buffers, *[buffers[0]] * spare], strict=False))},
         {"means": ((*each_part, dim), mx.float32), "log_masses": (each_part, mx.float32)},
-        {"T": dtype, "HQ": heads, "HKV": kv_heads, "DIM": dim, "SLICE": width}
-        | {"TILES": tiles, "STEP": _STEP // tiles, "BITS": quant["bits"] if quant else 0},
+        {
+            "T": dtype,
+            "HQ": heads,
+            "HKV": kv_heads,
+            "DIM": dim,
+            "BITS": quant["bits"] if quant else 0,
+            "SLICE": width,
+            "TILES": tiles,
+            "STEP": _STEP // tiles,
+        },
         (threads * groups, parts, rows * kv_heads),
         (threads, 1, 1),
         [parts, tokens, *sizes, *[0, 0] * spare],

@@ -1,6 +1,5 @@
 """Keys and values in fewer bits."""
 
-
 import mlx_qnext as qn
 from tests.support import (
     assert_close,

@@ -12,7 +12,7 @@ import mlx_qnext as qn
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
-from mlx_qnext.kernels import autotune, decode_attention, gated_delta, matmul, pointwise
+from mlx_qnext.kernels import autotune, gated_delta, matmul, pointwise
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
 from tests.support import (
     as_numpy,
@@ -135,8 +135,7 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     tiny_folder, tmp_path, name, monkeypatch
 ):
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    for module in (matmul, decode_attention):
-        monkeypatch.setattr(module, "fastest", lambda *_, **__: 1)
+    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: 1)
     folder = qn.convert(tiny_folder(name), tmp_path / "out")
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     kernels = TraceableKernels()
@@ -144,7 +143,8 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     for _ in range(3):
         model.stack([mx.full((1, 1, 64), mx.nan)], [0], model.new_cache(), stepwise=True)
         # Attention's kernels are checked on values of their own.
-        assert set(kernels.verified.values()) <= {"attention_parts", "attention_merge"}
+        assert all(name.startswith("attention_") for name in kernels.verified.values())
+        assert "attention_inputs" not in kernels.verified.values()
         assert not model.stack.compiled_shapes
 
     # A check inside a trace would raise, because it evaluates.
