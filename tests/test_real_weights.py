@@ -145,19 +145,20 @@ def test_trained_activations_pass_through_our_kernels(
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
     model = build(four_bits, RUNNER, dtype)
     model.kernels.tuner = Prefers(kernel, "ours")
+    model.stack.warm_up()
     counts, largest = check_every_launch(model.kernels)
     logits, _ = run(model, pieces)
 
     passes = len(pieces)
-    attended = (passes - 1) * LAYERS  # Besides these, the kernels are checked on random values.
+    attended = (passes - 1) * LAYERS
     assert not model.kernels.fallbacks
     assert +counts == {
         kernel: passes * (4 * LAYERS + 1),
         "add_norm": passes * (2 * LAYERS + 1),
         "attention_inputs": passes * LAYERS,
         "swiglu": passes * LAYERS,
-        "attention_parts": attended + 2,
-        "attention_merge": attended + 1,
+        "attention_parts": attended,
+        "attention_merge": attended,
     }
     assert largest[0] > 1000, "the outliers that this test is for"
     ours, theirs = (distances(x, references(mx.float32)) for x in (logits, references(dtype)))
