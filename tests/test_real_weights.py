@@ -144,7 +144,7 @@ def test_trained_activations_pass_through_our_kernels(
     # At run time the sizes and the clock choose among the kernels.
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
     model = build(four_bits, RUNNER, dtype)
-    model.kernels.tuner = Prefers(kernel, "ours")
+    model.kernels.tuner = Prefers(kernel)
     model.stack.warm_up()
     counts, largest = check_every_launch(model.kernels)
     logits, _ = run(model, pieces)

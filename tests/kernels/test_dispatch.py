@@ -109,7 +109,7 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     folder = qn.convert(tiny_folder(name), tmp_path / "out")
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     kernels = TraceableKernels()
-    kernels.tuner = Prefers("few_row_matmul", "ours")
+    kernels.tuner = Prefers("few_row_matmul")
     model = checkpoint.architecture.build(checkpoint.builder(kernels, mx.float32))
     for _ in range(3):
         model.stack([mx.full((1, 1, 64), mx.nan)], [0], model.new_cache(), stepwise=True)

@@ -65,11 +65,11 @@ def trace(model, cache):
 @pytest.mark.parametrize(
     ("shape", "experts", "launches", "kernels"),
     [
-        ("0.8B", "mlx", 219, 103),
-        ("27B", "mlx", 569, 273),
-        ("35B-A3B", "mlx", 599, 291),
-        ("35B-A3B", "fused", 359, 211),
-        ("Next-80B-A3B", "fused", 429, 253),
+        ("0.8B", "mlx", 219, 109),
+        ("27B", "mlx", 569, 289),
+        ("35B-A3B", "mlx", 599, 301),
+        ("35B-A3B", "fused", 359, 221),
+        ("Next-80B-A3B", "fused", 429, 265),
     ],
 )
 def test_launches_per_token(shape, experts, launches, kernels, monkeypatch):
