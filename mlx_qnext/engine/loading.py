@@ -202,7 +202,9 @@ def build(plan: LoadPlan) -> LoadedModel:
     if plan.mtp:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
         drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
-        draft_model = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        draft_model = mtp = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        if model.kernels.runner:
+            mtp.stack.warm_up()
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:
         policy = FixedLength(length) if length else DraftPolicy()
         speculator = Speculator(model, policy, draft_model, plan.no_mtp)
