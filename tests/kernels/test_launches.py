@@ -97,6 +97,7 @@ def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
     model = checkpoint.architecture.build(checkpoint.builder(Unchecked(), mx.bfloat16))
     small = {"vocab_size": 256, "mask_token_id": 0, "target_layer_ids": [0, 1, 2, 3, 4]}
     source = random_drafter(DRAFT_SHAPES["27B-DFlash2"] | NARROW | small | {"sliding_window": 8})
+    model.kernels.runner = None  # Or loading would run the kernels, to check them.
     drafter = build_drafter(open_drafter(source, "27B", model.config), model)
     cache, names = ModelCache.empty(drafter.layout), []
     mx.eval(cache.arrays())

@@ -64,6 +64,7 @@ def build_drafter(checkpoint: DraftCheckpoint, model: Model) -> BlockDrafter:
         network, head, dtype, partial(identity.digest, checkpoint.source.settings)
     )
     if model.kernels.runner:
+        builder.matmul.warm_up()
         drafter.check_kernels()
     return drafter
 
