@@ -21,8 +21,9 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 
 qn_pack<float, 2 * COLUMNS> sums;
 if (rank < TOP) {
+  const size_t first = size_t(found[0]) * 2 * WIDTH + column;
   sums = qn_dots<T, BITS, GROUP, HIDDEN, 2 * COLUMNS, TAKE>(
-      x + row * HIDDEN, packed, scales, offsets, size_t(found[0]) * 2 * WIDTH + column, WIDTH, lane);
+      x + row * HIDDEN, packed, scales, offsets, first, WIDTH, lane);
 } else {
   if (column == 0) {
     qn_route<T, EXPERTS, TOP, NORMALIZE>(logits + row * LOGITS, chosen + row * TOP,

@@ -19,12 +19,12 @@ METAL_FUNC qn_pack<float, COUNT> qn_dots(const device T* x, const device uint* p
   constexpr uint SCALES = WIDTH / GROUP;
   constexpr uint EXPONENT = 0xffu << 23;
   const auto inputs = reinterpret_cast<const device qn_pack<T, PER_WORD>*>(x);
+  const auto runs = reinterpret_cast<const device qn_pack<uint, TAKE>*>(packed) + first * RUNS;
 
   qn_pack<float, COUNT> sums = {};
 #pragma unroll 1
   for (uint run = lane; run < RUNS; run += 32) {
     // The weights are loaded first, because they miss the GPU's cache and take longest.
-    const auto runs = reinterpret_cast<const device qn_pack<uint, TAKE>*>(packed) + first * RUNS + run;
     const size_t cell = first * SCALES + run / (RUNS / SCALES);
     qn_pack<uint, TAKE> words[COUNT];
     T scale[COUNT];
@@ -32,7 +32,7 @@ METAL_FUNC qn_pack<float, COUNT> qn_dots(const device T* x, const device uint* p
 #pragma unroll
     for (uint o = 0; o < COUNT; ++o) {
       const uint row = o % (COUNT / 2) + o / (COUNT / 2) * apart;
-      words[o] = runs[row * RUNS];
+      words[o] = (runs + run)[row * RUNS];
       scale[o] = (scales + cell)[row * SCALES];
       offset[o] = (offsets + cell)[row * SCALES];
     }
@@ -61,8 +61,8 @@ METAL_FUNC qn_pack<float, COUNT> qn_dots(const device T* x, const device uint* p
   return sums;
 }
 
-// Products of 8 x 8 matrices whose 16-bit elements come two to a word. Like the layout of a left-hand
-// matrix, that of a right-hand one is up to the GPU, and Apple's has the same for both.
+// Products of 8 x 8 matrices whose 16-bit elements come two to a word. The layout of a right-hand
+// matrix is up to the GPU too, and Apple's is the same as for a left-hand one.
 #ifndef QN_RIGHT_ROW
 #define QN_RIGHT_ROW(lane, element) QN_MATRIX_ROW(lane)
 #define QN_RIGHT_COLUMN(lane, element) (QN_MATRIX_COLUMN(lane) + (element))
@@ -91,7 +91,7 @@ METAL_FUNC qn_pack<float, 4> qn_multiply(uint upper, uint lower, uint right,
 }
 #endif
 
-// A word of the lower or the upper halves of two words, each chosen by its own last bit.
+// Joins one half of each of two words. An odd number chooses the upper half.
 METAL_FUNC uint qn_halves(uint first, uint first_half, uint second, uint second_half) {
   return (first_half % 2 ? first >> 16 : first & 0xffffu) |
          (second_half % 2 ? second & 0xffff0000u : second << 16);

@@ -1,7 +1,7 @@
 // x [rows, WIDTH] times a quantized matrix's transpose, in 8 x 8 SIMD-group matrices. T has 16 bits.
 // The levels are multiplied as they are, four bits at a time, and each group's scale and offset
 // apply to its sum. A threadgroup multiplies 8 * BLOCKS rows of x by 8 * TILES rows of the matrix,
-// along which its SPLIT SIMD groups take turns, TAKE groups of weights at a time.
+// along which its SPLIT SIMD groups take turns, with TAKE (1 or 2) groups of weights each.
 
 constexpr uint SCALES = WIDTH / GROUP;
 constexpr uint RUNS = SCALES / TAKE;
@@ -45,10 +45,10 @@ float sums[BLOCKS][TILES][2] = {};
 Levels next_words[TILES][TAKE] = {};
 uint next_scale[TILES] = {};
 uint next_offset[TILES] = {};
-// Each turn prefetches the next turn's weights, so the first turn has none to multiply.
+Inputs next_values[TAKE][BLOCKS][2] = {};
+// Each turn loads the next turn's weights and inputs, so the first turn has none to multiply.
 #pragma unroll 1
 for (uint next = group; next < RUNS + SPLIT; next += SPLIT) {
-  const uint start = (next < SPLIT ? 0 : next - SPLIT) * TAKE;
   uint words[TILES][TAKE][WORDS];  // Each has 16 bits of either slot.
   uint scale[TILES];
   uint offset[TILES];
@@ -63,16 +63,22 @@ for (uint next = group; next < RUNS + SPLIT; next += SPLIT) {
     scale[i / TAKE] = next_scale[i / TAKE];
     offset[i / TAKE] = next_offset[i / TAKE];
   }
-  // The inputs are in the GPU's cache. They are loaded first, so as not to wait behind the weights.
   Inputs values[TAKE][BLOCKS][2];
 #pragma unroll
   for (uint g = 0; g < TAKE; ++g) {
 #pragma unroll
     for (uint i = 0; i < BLOCKS * 2; ++i) {
-      values[g][i / 2][i % 2] = (inputs + (slots[i / 2][i % 2] + start * 8))[g * 8];
+      values[g][i / 2][i % 2] = next_values[g][i / 2][i % 2];
     }
   }
   if (next < RUNS) {
+#pragma unroll
+    for (uint g = 0; g < TAKE; ++g) {
+#pragma unroll
+      for (uint i = 0; i < BLOCKS * 2; ++i) {
+        next_values[g][i / 2][i % 2] = (inputs + (slots[i / 2][i % 2] + next * TAKE * 8))[g * 8];
+      }
+    }
 #pragma unroll
     for (uint t = 0; t < TILES; ++t) {
 #pragma unroll
@@ -118,7 +124,7 @@ for (uint next = group; next < RUNS + SPLIT; next += SPLIT) {
       }
 #pragma unroll
       for (uint h = 0; h < 2; ++h) {
-        const uint which = (start + g) % 2;
+        const uint which = ((next - SPLIT) * TAKE + g) % 2;
         const float step = static_cast<float>(qn_half_of<T>(scale[t + h], which));
         const float lowered =
             static_cast<float>(qn_half_of<T>(offset[t + h], which)) - float(BASES) * step;

@@ -18,7 +18,7 @@ from mlx_qnext.engine.options import DTYPES, LoadOptions
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
-from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig
+from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig, Tiling
 from mlx_qnext.kernels.moe import EXPERTS_DOWN, EXPERTS_GATE_UP, ExpertMatrices, Routing
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -55,8 +55,9 @@ def _probe(dtype: str) -> bool:
     x = mx.random.normal((36, 512)).astype(model.dtype)
     matrix = mx.quantize(x[4:], **(quant := QuantConfig(bits=4, group_size=64, mode="affine")))
     for rows in (1, 4):
-        for kernel in (FEW_ROW_MATMUL, SIMDGROUP_MATMUL) if x.itemsize == 2 else (FEW_ROW_MATMUL,):
-            model.kernels.run(kernel, x[:rows], matrix, quant)
+        model.kernels.run(FEW_ROW_MATMUL, x[:rows], matrix, quant)
+    if x.itemsize == 2:
+        model.kernels.run(SIMDGROUP_MATMUL, x[:12], matrix, quant, Tiling(2, 4, 4, 1))
     gate_up, down = (
         ExpertMatrices(routed, quant, [array[0] for array in routed], quant)
         for shape in ((4, 128, 512), (4, 512, 64))

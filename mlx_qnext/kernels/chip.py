@@ -31,8 +31,18 @@ class Chip:
 
     @property
     def fewest_rows_for_tiles(self) -> int:
-        """Apple's GPUs pay for all eight rows of a SIMD-group matrix, so fewer are not timed."""
-        return 3 if self.backend == "metal" else 1
+        """A SIMD-group matrix costs as much for one row as for eight, so fewer are not timed."""
+        return 3 if self.backend == "metal" else 2
+
+    @property
+    def registers(self) -> int:
+        """The most that a thread can use before it spills to memory."""
+        return 255 if self.backend == "cuda" else 128
+
+    @property
+    def bytes_to_time(self) -> int:
+        """Weights enough to outlast the GPU's cache and a launch's delay. A g marks a small GPU."""
+        return 2**28 if self.architecture.endswith("g") else 2**30
 
     @property
     def has_tensor_units(self) -> bool:

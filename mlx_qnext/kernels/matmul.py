@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypedDict
@@ -23,16 +23,16 @@ from mlx_qnext.kernels.launch import (
 
 # A packed matrix, its scales and its offsets.
 Matrix = Sequence[mx.array]
+_Multiply = Callable[[mx.array, Matrix], mx.array]
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64)  # Each stands for the row counts above the one before it.
 _FEW_ROWS = 8
 _OUTPUT_MULTIPLE = 8
-_LONG_ROW = 6144  # From this width, the kernels divide their work differently.
+_LONG_ROW = 6144  # From this width, `few_row_matmul` reads longer runs.
 _LARGE_BYTES = 2**22  # A smaller matrix takes about as long as its launch, for a few rows.
 _SMALL_BYTES = 2**17  # And a smaller one still does so for every bucket.
 _CHECKED_OUTPUTS = 64
 _TIMED_OUTPUTS = 2**16  # An LM head is timed in slices, so a shortlist of it needs no timing.
-_BYTES_TO_TIME = 2**28  # More than any GPU's cache holds.
 _MOST_CALLS = 32
 
 
@@ -64,6 +64,15 @@ def sample(shape: Sequence[int], dtype: mx.Dtype, seed: int = 0) -> mx.array:
     return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
 
 
+class Tiling(NamedTuple):
+    """How `simdgroup_matmul` divides its work. Its source explains each number."""
+
+    blocks: int
+    tiles: int
+    split: int
+    take: int
+
+
 class _Kind(NamedTuple):
     """What the speed of a matmul depends on, besides its rows."""
 
@@ -84,6 +93,23 @@ class _Kind(NamedTuple):
     def nbytes(self) -> int:
         return self.outputs * self.width * self.bits // 8
 
+    @property
+    def quant(self) -> QuantConfig:
+        return QuantConfig(bits=self.bits, group_size=self.group_size, mode="affine")
+
+    def tiling(self, rows: int, registers: int) -> Tiling:
+        """More tiles read x fewer times, but leave fewer threadgroups and need more registers."""
+        blocks, split = math.ceil(rows / 8), 4 if self.outputs >= 8192 else 8
+        is_roomy = registers > 128 and self.bits * self.group_size <= 4 * 64
+        if not is_roomy:
+            most_blocks = 2 if self.group_size <= 64 else 1
+            return Tiling(min(blocks, most_blocks), 4 if self.outputs >= 4096 else 2, split, 1)
+        if self.outputs < 4096:
+            return Tiling(min(blocks, 2), 2, split, 2)
+        if blocks == 1:
+            return Tiling(1, 4, split, 2)
+        return Tiling(min(blocks, 4), 6, split, 2 if blocks == 2 and split == 8 else 1)
+
 
 class QuantizedMatmul:
     """Multiplies by a quantized matrix with whichever is fastest here: MLX's kernel or one of ours.
@@ -95,14 +121,13 @@ class QuantizedMatmul:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
         self._expected: dict[_Kind, list[Matrix]] = defaultdict(list)
-        self._winners: dict[tuple[_Kind, int], Operation | None] = {}  # None is MLX's kernel.
+        self._winners: dict[tuple[_Kind, int], _Multiply] = {}
 
     def __call__(self, x: mx.array, matrix: Matrix, quant: QuantConfig) -> mx.array:
         rows = x.size // x.shape[-1]
-        if not (self._serves(matrix, quant) and 0 < rows <= _BUCKETS[-1]):
-            return mlx_matmul(x, matrix, quant)
-        kernel = self._winner(_Kind.of(matrix, quant), _bucket(rows), [matrix])
-        return self._multiply(kernel if x.dtype == matrix[1].dtype else None, matrix, quant, x)
+        if self._serves(matrix, quant) and 0 < rows <= _BUCKETS[-1] and x.dtype == matrix[1].dtype:
+            return self._winner(_Kind.of(matrix, quant), _bucket(rows), [matrix])(x, matrix)
+        return mlx_matmul(x, matrix, quant)
 
     def expect(self, matrix: Matrix, quant: QuantConfig) -> None:
         if self._serves(matrix, quant):
@@ -117,72 +142,81 @@ class QuantizedMatmul:
     def _serves(self, matrix: Matrix, quant: QuantConfig) -> bool:
         return bool(self._kernels.runner) and has_kernels(quant) and matrix[0].ndim == 2
 
-    def _multiply(
-        self, kernel: Operation[...] | None, matrix: Matrix, quant: QuantConfig, x: mx.array
-    ) -> mx.array:
-        if kernel is None or kernel.name in self._kernels.fallbacks:
-            return mlx_matmul(x, matrix, quant)
-        return self._kernels.run(kernel, x, matrix, quant)[0]
-
-    def _winner(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> Operation[...] | None:
+    def _winner(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> _Multiply:
         if (kind, rows) not in self._winners:
             self._winners[kind, rows] = self._choose(kind, rows, matrices)
         return self._winners[kind, rows]
 
-    def _choose(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> Operation[...] | None:
-        dtype = matrices[0][1].dtype
+    def _choose(self, kind: _Kind, rows: int, matrices: list[Matrix]) -> _Multiply:
+        kernels, dtype = self._kernels, matrices[0][1].dtype
+        usual = partial(mlx_matmul, quant=kind.quant)
         if not (ours := self._suitable(kind, rows, dtype)):
-            return None
+            return usual
         x = sample((rows, kind.width), dtype)
-        quant = QuantConfig(bits=kind.bits, group_size=kind.group_size, mode="affine")
 
-        def passes_check(kernel: Operation[...]) -> bool:
+        def passes_check(name: str) -> bool:
             # The reference is too slow for a whole matrix, so the check uses its first rows.
-            part = [array[:_CHECKED_OUTPUTS] for array in matrices[0]]
-            skipped = self._kernels.skipped_checks
-            self._multiply(kernel, part, quant, x)
-            is_checked = self._kernels.skipped_checks == skipped
-            return is_checked and kernel.name not in self._kernels.fallbacks
+            skipped = kernels.skipped_checks
+            ours[name](x, [array[:_CHECKED_OUTPUTS] for array in matrices[0]])
+            return kernels.skipped_checks == skipped and name not in kernels.fallbacks
 
         def contenders() -> dict[str, Contender]:
-            timed = _to_time(kind, rows, matrices)
-            kernels = {"mlx": None} | {each.name: each for each in ours if passes_check(each)}
+            # With many rows, arithmetic sets the pace and each matrix takes longer.
+            timed = _in_turn(kind, matrices, kernels.chip.bytes_to_time // math.ceil(rows / 16))
+            ways = {"mlx": usual} | {name: way for name, way in ours.items() if passes_check(name)}
             return {
-                name: [partial(self._multiply, kernel, matrix, quant) for matrix in timed]
-                for name, kernel in kernels.items()
+                name: [partial(way, matrix=matrix) for matrix in timed]
+                for name, way in ways.items()
             }
 
         job = " ".join(["matmul", f"rows={rows}", *map("{}={}".format, kind._fields, kind)])
-        winner = self._kernels.tuner.fastest(job, x, contenders)
-        return next((each for each in ours if each.name == winner and passes_check(each)), None)
+        winner = kernels.tuner.fastest(job, x, contenders)
+        return ours[winner] if winner in ours and passes_check(winner) else usual
 
-    def _suitable(self, kind: _Kind, rows: int, dtype: mx.Dtype) -> list[Operation[...]]:
+    def _suitable(self, kind: _Kind, rows: int, dtype: mx.Dtype) -> dict[str, partial[mx.array]]:
         if kind.nbytes < (_LARGE_BYTES if rows <= _FEW_ROWS else _SMALL_BYTES):
-            return []
+            return {}
+        chip, ours = self._kernels.chip, {}
         in_tiles = kind.outputs >= _CHECKED_OUTPUTS and kind.width % (2 * kind.group_size) == 0
         has_tiles = in_tiles and dtype.size == 2
         # At eight rows the tiles are full, and the other kernel is not worth compiling.
         is_few = rows < _FEW_ROWS or (rows == _FEW_ROWS and not has_tiles)
-        suits = {
-            FEW_ROW_MATMUL: is_few and kind.outputs % _OUTPUT_MULTIPLE == 0,
-            SIMDGROUP_MATMUL: has_tiles and rows >= self._kernels.chip.fewest_rows_for_tiles,
-        }
-        return [kernel for kernel, is_suitable in suits.items() if is_suitable]
+        if is_few and kind.outputs % _OUTPUT_MULTIPLE == 0:
+            ours[FEW_ROW_MATMUL.name] = partial(_run, self._kernels, FEW_ROW_MATMUL, [], kind.quant)
+        if has_tiles and rows >= chip.fewest_rows_for_tiles:
+            tiling = kind.tiling(rows, chip.registers)
+            ours[SIMDGROUP_MATMUL.name] = partial(
+                _run, self._kernels, SIMDGROUP_MATMUL, [tiling], kind.quant
+            )
+        return ours
+
+
+def _run(
+    kernels: Kernels,
+    kernel: Operation[...],
+    settings: list[Tiling],
+    quant: QuantConfig,
+    x: mx.array,
+    matrix: Matrix,
+) -> mx.array:
+    if kernel.name in kernels.fallbacks:
+        return mlx_matmul(x, matrix, quant)
+    return kernels.run(kernel, x, matrix, quant, *settings)[0]
 
 
 def _bucket(rows: int) -> int:
     return next(most for most in _BUCKETS if rows <= most)
 
 
-def _to_time(kind: _Kind, rows: int, matrices: list[Matrix]) -> list[Matrix]:
-    """Matrices to multiply by in turn. With many rows arithmetic sets the pace, so fewer do."""
+def _in_turn(kind: _Kind, matrices: list[Matrix], nbytes: int) -> list[Matrix]:
+    """The layers' matrices one after another, until they hold about `nbytes`."""
     pieces = [
         [array[start : start + kind.outputs] for array in matrix]
         for matrix in matrices
         for start in range(0, len(matrix[0]) - kind.outputs + 1, kind.outputs)
     ]
-    calls = math.ceil(_BYTES_TO_TIME / kind.nbytes / math.ceil(rows / 16))
-    return [pieces[n % len(pieces)] for n in range(min(calls, _MOST_CALLS))]
+    calls = min(math.ceil(nbytes / kind.nbytes), _MOST_CALLS)
+    return [pieces[n % len(pieces)] for n in range(calls)]
 
 
 def exact_matmul(x: mx.array, matrix: Matrix, quant: QuantConfig) -> mx.array:
@@ -213,23 +247,14 @@ def _few_row_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
     )
 
 
-def _tiling(rows: int, width: int, quant: QuantConfig) -> tuple[int, int, int, int]:
-    """The BLOCKS, TILES, SPLIT and TAKE of `simdgroup_matmul`."""
-    blocks = math.ceil(_bucket(rows) / 8)
-    # Larger groups and levels need more registers.
-    take = 2 if quant["bits"] * quant["group_size"] <= 4 * 64 else 1
-    if blocks == 1:
-        return 1, 2, 8, take
-    if blocks == 2 and width >= _LONG_ROW:
-        return 2, 4, 8, 1
-    if blocks == 2 or width >= _LONG_ROW or quant["group_size"] > 64:
-        return 2, 4, 4, take
-    return 4, 4, 4, 1
+def _simdgroup_reference(
+    x: mx.array, matrix: Matrix, quant: QuantConfig, tiling: Tiling
+) -> list[mx.array]:
+    return _reference(x, matrix, quant)
 
 
-def _simdgroup_launch(x: mx.array, matrix: Matrix, quant: QuantConfig) -> Launch:
-    rows = x.size // x.shape[-1]
-    blocks, tiles, split, take = _tiling(rows, x.shape[-1], quant)
+def _simdgroup_launch(x: mx.array, matrix: Matrix, quant: QuantConfig, tiling: Tiling) -> Launch:
+    rows, (blocks, tiles, split, take) = x.size // x.shape[-1], tiling
     if len(matrix[0]) < 8 * tiles:
         raise ValueError(f"it needs a matrix of at least {8 * tiles} rows")
     # The base cancels out of the sums, and float16 would show the rounding of a larger one.
@@ -271,4 +296,4 @@ def _launch(
 
 
 FEW_ROW_MATMUL = Operation("few_row_matmul", _reference, _few_row_launch)
-SIMDGROUP_MATMUL = Operation("simdgroup_matmul", _reference, _simdgroup_launch)
+SIMDGROUP_MATMUL = Operation("simdgroup_matmul", _simdgroup_reference, _simdgroup_launch)

@@ -16,9 +16,6 @@ from mlx_qnext.kernels.launch import (
 from mlx_qnext.kernels.matmul import Matrix, QuantConfig, exact_matmul
 from mlx_qnext.kernels.pointwise import SWIGLU
 
-_GATE_UP = (4, 4, 4)
-_DOWN = (3, 8, 2)
-
 
 @dataclass(frozen=True)
 class Routing:
@@ -144,7 +141,7 @@ def _gate_up_launch(
     x: mx.array, logits: mx.array, routing: Routing, matrices: ExpertMatrices
 ) -> Launch:
     route, (rows, hidden), width = _route_launch(logits, routing), x.shape, matrices.outputs // 2
-    groups, columns, take = _GATE_UP
+    groups, columns, take = 4, 4, 4
     tiling = {"GROUPS": groups, "COLUMNS": columns, "TAKE": take}
     return launch_of(
         "experts_gate_up",
@@ -168,7 +165,7 @@ def _down_launch(
     activated: mx.array, chosen: mx.array, weights: mx.array, matrices: ExpertMatrices
 ) -> Launch:
     (rows, top), width, hidden = chosen.shape, matrices.width, matrices.outputs
-    groups, columns, take = _DOWN
+    groups, columns, take = 3, 8, 2
     sizes = {"TOP": top, "HIDDEN": hidden, "WIDTH": width}
     tiling = {"GROUPS": groups, "COLUMNS": columns, "TAKE": take}
     return launch_of(

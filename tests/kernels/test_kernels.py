@@ -14,11 +14,8 @@ from tests.support.kernel_cases import CASES, RUNNER, TYPED_CASES, Draw, argumen
 from tests.support.metal import strict
 from tests.support.paths import ROOT
 
-KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - {
-    "common",
-    "quantized",
-    "routing",
-}
+HELPERS = {"common", "quantized", "routing"}
+KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - HELPERS
 MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
@@ -80,8 +77,8 @@ def test_a_slow_head_forgets_as_in_float64():
 
 
 def test_an_outlier_does_not_swamp_the_simdgroup_matmul():
-    x, matrix, quant = kernel_cases.few_rows(Draw(mx.float16), 2, 2048, 32, 4, 128)
-    values = (mx.abs(x).at[..., 5].add(300), matrix, quant)
+    x, *rest = kernel_cases.tiled(Draw(mx.float16), (1, 4, 4, 1), 2, 2048, 32, 4, 128)
+    values = (mx.abs(x).at[..., 5].add(300), *rest)
     launch = matmul.SIMDGROUP_MATMUL.launch(*values)
     assert not first_disagreement(
         launch, RUNNER(launch), matmul.SIMDGROUP_MATMUL.reference(*values)

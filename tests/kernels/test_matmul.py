@@ -62,6 +62,16 @@ def test_the_routes_on_each_chip_where_tiles_win_every_race_that_they_enter(chip
     assert routes(kernels, multiply, *unevaluated(5120, 6144, bits=6), (1, 16)) == ["mlx"] * 2
 
 
+@pytest.mark.parametrize("chip", [M1, M4_MAX, M5])
+def test_on_a_mac_a_thread_keeps_few_enough_sums_to_stay_in_registers(chip):
+    multiply = matmul.QuantizedMatmul(kernels := Recording(chip, Prefers(TILES)))
+    for shape in [(34816, 5120), (5120, 17408), (2048, 4096)]:
+        multiply.expect(*unevaluated(*shape))
+    multiply.warm_up()
+    tiled = [launch.template for launch in kernels.launches if launch.name == TILES]
+    assert max(2 * each["BLOCKS"] * each["TILES"] for each in tiled) == 16
+
+
 def test_after_the_warm_up_no_row_count_or_shortlist_is_timed_or_compiled():
     multiply = matmul.QuantizedMatmul(kernels := Recording(M1, Prefers(TILES, FEW)))
     head, quant = unevaluated(248320, 5120)

@@ -111,6 +111,10 @@ def few_rows(draw, rows, width, outputs, bits, group_size):
     return draw(1, rows, width), matrix, {"bits": bits, "group_size": group_size, "mode": "affine"}
 
 
+def tiled(draw, tiling, *sizes):
+    return *few_rows(draw, *sizes), matmul.Tiling(*tiling)
+
+
 def attention_parts(draw, lengths, tokens, heads, parts, bits=None):
     """What follows each length is NaN, as a recycled buffer may be."""
     quant = kv_quant(bits, heads[2])
@@ -174,8 +178,16 @@ _SIZES = [
     (moe.EXPERTS_DOWN, experts_down, [(2, 12, 10, 32, 512, (4, 64, 8, 64)), SMALL_EXPERTS]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (3, 5120, 32, 4, 128)]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 64, 4, 64), (13, 512, 65, 4, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 64, 4, 128), (35, 640, 72, 8, 64)]),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((1, 4, 4, 2), 4, 1280, 64, 4, 64), ((1, 4, 8, 1), 7, 6144, 32, 4, 128)],
+    ),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((2, 4, 4, 1), 19, 640, 33, 8, 64), ((4, 6, 8, 1), 35, 576, 56, 4, 32)],
+    ),
     (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS + PACKED_CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
