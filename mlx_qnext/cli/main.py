@@ -12,7 +12,7 @@ from mlx_qnext.cli import bench, chat, convert, doctor, generate, launch, serve
 from mlx_qnext.cli.eval import evaluate
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.sessions import SessionWarning
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.version import __version__
 
 app = typer.Typer(
@@ -51,7 +51,8 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
         warnings.simplefilter("always", SessionWarning)
         try:
-            app(arguments, prog_name="mlx-qnext")
+            with explaining_watchdog():
+                app(arguments, prog_name="mlx-qnext")
         except QNextError as error:
             note(f"Error: {error}")
             sys.exit(1)

@@ -55,7 +55,15 @@ class LoadFlags(dict[str, Any]):
         *_flags_of(LoadOptions, "Loading"),
         _flag("draft_depth", int, None, "Loading", "Draft this many, memory allowing."),
         _flag("split", str, None, "Loading", "pipeline or tensor, under mlx.launch."),
+        _flag("wire_all", bool, False, "Loading", "Keep the caches resident too.", "--wire-all"),
     )
+
+    def __init__(self, flags: Any = (), /, **more: Any) -> None:
+        super().__init__(flags, **more)
+        if self.pop("wire_all", False):
+            if not self.get("wire_memory", True):
+                raise QNextError("--wire-all and --no-wire-memory contradict. Give one of them.")
+            self["wire_memory"] = "all"
 
     @property
     def split(self) -> str | None:

@@ -23,7 +23,7 @@ from mlx_qnext.conversion.upload import require_uploadable, upload_folder
 from mlx_qnext.conversion.writer import write_tensors
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import PathLike, checked_dtype
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.util.files import flush_to_disk, read_user_text, user_path
 from mlx_qnext.util.numbers import parse_size, shortfall_texts, size_text
 from mlx_qnext.version import __version__
@@ -64,7 +64,8 @@ def convert(
     if progress and not callable(progress):
         raise QNextError(f"progress cannot be {progress!r}. Pass a function of two numbers.")
     conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream, adapter, upload)
-    return conversion.run(progress or (lambda done, total: None))
+    with explaining_watchdog():
+        return conversion.run(progress or (lambda done, total: None))
 
 
 class Conversion:

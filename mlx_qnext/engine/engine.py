@@ -36,7 +36,7 @@ from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sequence import Progress, Sequence
 from mlx_qnext.engine.sessions import Session, SessionWarning
 from mlx_qnext.engine.speculation import Speculator
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.model.interface import Cache, LanguageModel
 from mlx_qnext.text.constraints.mask import GrammarCompiler, allowed_tools
 from mlx_qnext.text.messages import plain_copy
@@ -265,7 +265,7 @@ class DirectEngine:
     @contextmanager
     def _locked(self) -> Iterator[ModelRunner]:
         """For work that must run between the steps of other threads. Raises after `close`."""
-        with self.scheduler.lock():
+        with self.scheduler.lock(), explaining_watchdog():
             yield self.scheduler.runner
 
     def _make_room(self, context: int, chunked: bool) -> PrefillCaps:
@@ -327,7 +327,8 @@ def load(model: PathLike, **options: Any) -> DirectEngine:
     one, and `mtp` names an MTP head to use in place of the checkpoint's. `adapter` names a LoRA
     adapter from mlx-lm or PEFT.
     """
-    return DirectEngine(build(plan_load(model, LoadOptions(**options))))
+    with explaining_watchdog():
+        return DirectEngine(build(plan_load(model, LoadOptions(**options))))
 
 
 def _is_id(sequence_id: object) -> bool:

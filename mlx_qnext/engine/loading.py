@@ -207,6 +207,7 @@ def assemble(plan: LoadPlan, runner: ModelRunner) -> LoadedModel:
             source.settings,
             *sizes,
             lambda: open_checkpoint(source.settings, source.tensors()),
+            partial(settle_memory, options),
         )
     tokenizer = Tokenizer.from_folder(source.folder)
     template = ChatTemplate.from_folder(source.folder, tokenizer)
@@ -223,7 +224,7 @@ def settle_memory(options: ModelOptions) -> None:
     """After weights have been read or dropped: free the leftovers, and wire what remains."""
     mx.clear_cache()
     if options.wire_memory:
-        process.wire_what_is_loaded()
+        process.wire_what_is_loaded(everything=options.wire_memory == "all")
 
 
 def _with_mtp(plan: NativePlan, named: PathLike | None, spare: PathLike | None) -> NativePlan:

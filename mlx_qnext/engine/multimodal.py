@@ -57,6 +57,7 @@ class MultimodalProcessor:
     text_config: ModelConfig
     dtype: mx.Dtype
     reopen: Callable[[], Checkpoint]
+    on_load: Callable[[], None] = lambda: None
     loaded: "VisionTower | None" = None
 
     @cached_property
@@ -65,7 +66,9 @@ class MultimodalProcessor:
 
     @property
     def tower(self) -> "VisionTower":
-        self.loaded = self.loaded or build_tower(self.reopen(), self.config, self.dtype)
+        if self.loaded is None:
+            self.loaded = build_tower(self.reopen(), self.config, self.dtype)
+            self.on_load()
         return self.loaded
 
     @cached_property

@@ -90,12 +90,14 @@ class ModelOptions:
     )
     snapshot_memory: int | str | None = option(None, str, "The prefix cache's part of the budget.")
     kv_bits: int | None = option(None, int, "Keep keys and values in 8 or 4 bits.")
-    wire_memory: bool = option(True, bool, "Keep the weights resident on a Mac.")
+    wire_memory: bool | str = option(True, bool, "Keep the weights resident on a Mac.")
 
     def __post_init__(self) -> None:
         checked_dtype(self.dtype)
         if self.kernels not in ("auto", "reference"):
             raise QNextError(f"kernels must be 'auto' or 'reference', not {self.kernels!r}.")
+        if isinstance(self.wire_memory, str) and self.wire_memory != "all":
+            raise QNextError(f"wire_memory must be true, false or 'all', not {self.wire_memory!r}.")
         if self.kv_bits not in (None, 8, 4):
             raise QNextError(f"kv_bits must be 8 or 4, not {self.kv_bits!r}.")
         object.__setattr__(self, "kv_bits", self.kv_bits and int(self.kv_bits))

@@ -11,6 +11,10 @@ from weakref import WeakSet
 
 import mlx.core as mx
 
+# MLX also charges its heap and whole pages to the wired limit. It fills the limit in no fixed
+# order, so a limit that is a little too small can leave out the largest matrix.
+_WIRED_FACTOR, _WIRED_MARGIN = 1.005, 64 << 20
+
 # MLX cannot destroy a stream, nor its thread or Metal command queue, so idle ones are reused.
 _idle_streams: dict[mx.DeviceType, list[mx.Stream]] = defaultdict(list)
 _this_thread = threading.local()
@@ -71,7 +75,13 @@ def machine_memory() -> int:
     return int(on_gpu or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
 
 
-def wire_what_is_loaded() -> None:
-    """Keep macOS from paging the weights out between tokens. Caches and scratch stay pageable."""
+def wire_what_is_loaded(everything: bool = False) -> None:
+    """Keep macOS from paging the weights out between tokens.
+
+    Later caches and scratch stay pageable, unless `everything` is to be wired.
+    """
     if recommended := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(min(mx.get_active_memory(), int(recommended)))
+        mx.synchronize()  # Work in flight frees its buffers late, and they would take the margin.
+        mx.clear_cache()
+        loaded = int(mx.get_active_memory() * _WIRED_FACTOR) + _WIRED_MARGIN
+        mx.set_wired_limit(int(recommended if everything else min(loaded, recommended)))

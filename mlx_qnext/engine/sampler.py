@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.outputs import Logprob
-from mlx_qnext.errors import ModelError
+from mlx_qnext.errors import NotANumberError
 from mlx_qnext.model.interface import LanguageModel
 
 NOT_A_NUMBER = -1  # Still a valid index, for the step that is submitted before it is read.
@@ -153,8 +153,8 @@ def checked(sampled: mx.array, logits: mx.array) -> mx.array:
     return mx.where(mx.isnan(logits[..., :1].squeeze(-1)), NOT_A_NUMBER, sampled)
 
 
-def not_a_number() -> ModelError:
-    return ModelError(
+def not_a_number() -> NotANumberError:
+    return NotANumberError(
         "The model's output is not a number: its weights or its adapter are damaged, or "
         "float16 overflowed. Try dtype bfloat16 or float32, or download the model again."
     )

@@ -14,7 +14,7 @@ from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.prompts import Prompt
 from mlx_qnext.engine.sampler import NOT_A_NUMBER, Sampler, checked, not_a_number
 from mlx_qnext.engine.speculation import Drafting
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explained
 from mlx_qnext.text.constraints.mask import GrammarMask
 
 Deliver = Callable[[Reply | Exception], None]
@@ -172,7 +172,7 @@ class Sequence:
     def end(self, last: Reply | Exception) -> None:
         if not self.ended:
             self.ended = True
-            self._deliver(last)
+            self._deliver(explained(last) if isinstance(last, Exception) else last)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from mlx_qnext.engine.service import BusyError
-from mlx_qnext.errors import ContextError, ModelError, QNextError
+from mlx_qnext.errors import ContextError, ModelError, QNextError, WatchdogError
 from mlx_qnext.server.log import log_request, logger
 from mlx_qnext.text.messages import Json
 
@@ -66,4 +66,5 @@ def failure_of(error: Exception) -> Failure:
             return Failure(400, str(error))
     logger.error("A request failed.", exc_info=error)
     message = f"An internal {type(error).__name__} ended this request. See the server's log."
+    message = str(error) if isinstance(error, WatchdogError) else message
     return Failure(503, message, "server_error")

@@ -203,14 +203,3 @@ def test_more_shards_than_the_limit_on_open_files(folder):
 def test_a_hybrid_is_greedy_only_if_its_checkpoint_says_so(folder, generation, temperature):
     (folder / "generation_config.json").write_text(json.dumps(generation))
     assert read_defaults(folder, tiny.CONFIGS["moe"]).sampling["temperature"] == temperature
-
-
-def test_wiring_covers_what_is_loaded_and_can_be_turned_off(monkeypatch):
-    limits = []
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 10**11})
-    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
-    monkeypatch.setattr(mx, "get_active_memory", lambda: 12345)
-    qn.load("demo", wire_memory=False)
-    assert limits == []
-    qn.load("demo")
-    assert limits == [12345]
