@@ -11,6 +11,7 @@ import typer
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.cli.choose import choose_model, remember
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, System, with_flags
+from mlx_qnext.cli.precision import load_for_chat
 from mlx_qnext.cli.repl import library
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
@@ -47,13 +48,14 @@ def chat(
             raise QNextError(
                 f"That chat was with {model}, which cannot be found. Name a model to go on with."
             ) from None
-        names = ("dtype", "kv_bits", "adapter")
+        names = ("kv_bits", "adapter")
         loading.update({name: loading[name] or saved.loading.get(name) for name in names})
     elif model is None:
         model = choose_model()
     # mlx.launch puts a pipe between the terminal and the chat.
     keeps = bool(sys.stdin.isatty() or file or loading.split) if save is None else save
-    talk = Chat(loading.load(model, may_ask=sys.stdin.isatty()), keeps_journal=keeps)
+    engine, reload = load_for_chat(model, loading, saved, may_ask=sys.stdin.isatty())
+    talk = Chat(engine, keeps, reload)
     given = {name: value for name, value in flags.items() if value is not None}
     talk.check(given, system or "")
     remember(model)

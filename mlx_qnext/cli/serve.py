@@ -12,6 +12,7 @@ import typer
 
 from mlx_qnext.checkpoint.tensors import allow_open_files
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, with_flags
+from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.service import Service
@@ -84,6 +85,8 @@ def running(
             note(f"Warning: anyone who can reach {host} can use the model. Set --api-key.")
         with closing(Service(lambda: loading.load(model), max_batch, max_queue)) as service:
             _check(service, defaults := dict(flags))
+            if not loading.get("dtype") and prefers_float16(model):
+                note(ADVICE, dim=True)
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             access |= {"listener": listener, "api_key": api_key}
             with serving(service, model, defaults=defaults, **access) as url:

@@ -2,26 +2,35 @@
 
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
+from mlx_qnext.cli.precision import Reload
 from mlx_qnext.cli.repl.attachments import Picture, checked_part, without_lost_files
 from mlx_qnext.cli.repl.conversation import Conversation, summary, text_of
 from mlx_qnext.cli.repl.library import Journal
 from mlx_qnext.cli.terminal import is_styled, note, show_reply, status_line
 from mlx_qnext.engine.engine import DirectEngine
+from mlx_qnext.engine.options import checked_dtype
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.sessions import Session, read_session
-from mlx_qnext.errors import ContextError, QNextError
+from mlx_qnext.errors import ContextError, NotANumberError, QNextError
 from mlx_qnext.text.messages import Json
 
 _WAY_ON = "/trim forgets the oldest turns, and then /retry asks again; /clear starts afresh."
 _DROP_IT = "/edit changes the message, and /undo drops it with its files."
+_OVERFLOWED = "float16 overflowed, so the model is loaded again in bfloat16 and starts over."
 _RECAP_CHARACTERS = 300
 
 
 class Chat:
-    def __init__(self, engine: DirectEngine, keeps_journal: bool) -> None:
-        self.engine = engine
+    def __init__(
+        self, engine: DirectEngine, keeps_journal: bool, reload: Reload | None = None
+    ) -> None:
+        """With `reload`, the chat may change the model's type."""
+        self._engine, self._reload = engine, reload
+        self._dtype: str | None = engine.session([], {}).loading.get("dtype")
+        self._is_stale = False  # The engine is closed, and has yet to be loaded in `_dtype`.
         self.conversation = Conversation()
         self.show_thinking = True
         self.draft = ""  # The text that the line editor starts with next time.
@@ -31,15 +40,24 @@ class Chat:
         self._unsaved = False
 
     @property
+    def engine(self) -> DirectEngine:
+        """A change of type that fails or is interrupted is tried again at the next use."""
+        if self._reload and self._is_stale:
+            self._engine, self._is_stale = self._reload(self._dtype), False
+        return self._engine
+
+    @property
     def session(self) -> Session:
-        return self.engine.session(self.conversation.messages, self.conversation.options)
+        session = self._engine.session(self.conversation.messages, self.conversation.options)
+        loading = {key: x for key, x in (session.loading | {"dtype": self._dtype}).items() if x}
+        return replace(session, loading=loading)
 
     def ask(self, messages: list[Json]) -> None:
         """If the reply is stopped, the answer so far is kept. If there is none, nothing changes."""
         self.conversation.unanswered = messages
         seen: list[Reply] = []
         try:
-            self._stream(without_lost_files(messages), seen)
+            self._reply(without_lost_files(messages), seen)
         except ContextError as error:
             raise ContextError(f"{error} {_WAY_ON if len(messages) > 2 else _DROP_IT}") from None
         except KeyboardInterrupt:
@@ -86,6 +104,9 @@ class Chat:
         self._journal = self._journal and Journal(resumed)
 
     def load(self, file: Path) -> None:
+        saved, notice = read_session(file)
+        if self._reload and saved.model == self.session.model:
+            self._change_type(saved.loading.get("dtype"))  # Or its state would be of no use.
         session = self.engine.load_session(file)
         conversation = Conversation(list(session.messages), dict(session.options))
         try:
@@ -94,7 +115,7 @@ class Chat:
             note(f"Warning: the session's settings are left out. {error}")
             conversation.options = {}
         # A damaged file may hold the user's edits, so it is never written over.
-        self.switch(conversation, None if read_session(file)[1] else file)
+        self.switch(conversation, None if notice else file)
         note(f"Opened {file.stem}. Turns so far: {conversation.turns}.", dim=True)
         for message in conversation.messages[-2:] if conversation.turns else ():
             text = f"> {summary(message)}" if message["role"] == "user" else text_of(message)
@@ -102,7 +123,7 @@ class Chat:
 
     def close(self) -> None:
         """Save the cache beside the messages, so that resuming needs no prefill."""
-        if self._journal and self._unsaved:
+        if self._journal and self._unsaved and not self._is_stale:
             try:
                 self.save(self._journal.write(self.session))
             except QNextError as error:
@@ -114,6 +135,27 @@ class Chat:
     def _keep(self, messages: list[Json], reply: Reply) -> None:
         self.conversation.answer(messages, reply)
         self.changed()
+
+    def _change_type(self, dtype: str | None) -> None:
+        if dtype != self._dtype:
+            checked_dtype(dtype)
+            self.close()
+            self._dtype, self._is_stale = dtype, True
+            self._engine.close()  # First, because two copies of the model may not fit.
+
+    def _reply(self, messages: list[Json], seen: list[Reply]) -> None:
+        try:
+            return self._stream(messages, seen)
+        except NotANumberError:
+            if not (self._reload and self._dtype == "float16"):
+                raise
+        # Only here has the error let go of the model.
+        note(_OVERFLOWED)
+        seen.clear()
+        self._unsaved = False  # A state in float16 is no longer worth saving.
+        self._change_type("bfloat16")
+        self.changed()
+        self._stream(messages, seen)
 
     def _stream(self, messages: list[Json], seen: list[Reply]) -> None:
         options = self.conversation.options
