@@ -11,6 +11,7 @@ from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.prefill import caps_for, plan_prefill, run_plan
 from mlx_qnext.engine.sampler import not_a_number
 from mlx_qnext.errors import QNextError
+from mlx_qnext.model.interface import LanguageModel
 from mlx_qnext.text.tokenizer import Tokenizer
 
 DEFAULT_CONTEXT, DEFAULT_MAX_TOKENS = 1024, 16_384
@@ -65,7 +66,7 @@ def measure_quality(
     total, done = sum(len(window) - 1 for window in windows), 0
     sums = [0.0] * (1 if other is None else 4)
     for window in windows:
-        for pieces in zip(*(_predictions(each, window) for each in engines), strict=True):
+        for pieces in zip(*(predictions(each.model, window) for each in engines), strict=True):
             targets = pieces[0][0]
             terms = _terms(targets, *(predicted for _, predicted in pieces))
             mx.eval(terms)
@@ -96,9 +97,8 @@ def _require_runnable(engines: list[DirectEngine], windows: list[list[int]]) -> 
         )
 
 
-def _predictions(engine: DirectEngine, ids: list[int]) -> Iterator[tuple[mx.array, mx.array]]:
+def predictions(model: LanguageModel, ids: list[int]) -> Iterator[tuple[mx.array, mx.array]]:
     """For each chunk, yields the next tokens [T] and the log-probabilities [T, vocab]."""
-    model = engine.model
     # Every kind of model gets the same chunks, so that two models can be compared chunk by chunk.
     caps = replace(caps_for(model, _ROWS, carries_state=True), last_token_alone=False)
     plan = plan_prefill(caps, len(ids) - 1)

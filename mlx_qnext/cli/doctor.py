@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import mlx.core as mx
@@ -10,13 +11,25 @@ import typer
 from mlx_qnext.bench.launches import decode_launches
 from mlx_qnext.bench.machine import describe_machine
 from mlx_qnext.bench.shapes import SHAPES, random_source
+from mlx_qnext.bench.verify import verify
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.cli.options import MODEL_HELP
+from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import write
-from mlx_qnext.engine.loading import MlxLmPlan, build, fit_to_budget, open_model
+from mlx_qnext.engine.engine import DirectEngine
+from mlx_qnext.engine.loading import (
+    LoadPlan,
+    MlxLmPlan,
+    NativePlan,
+    build,
+    fit_to_budget,
+    open_model,
+)
 from mlx_qnext.engine.options import DTYPES, LoadOptions
 from mlx_qnext.errors import QNextError
+from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.backend import gpu_backend
+from mlx_qnext.kernels.chip import Chip, this_chip
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning
 from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig
 from mlx_qnext.model.model import Model
@@ -33,18 +46,44 @@ PROBE: dict[str, Any] = SHAPES["35B-A3B"] | {
 }
 
 
-def doctor(model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None) -> None:
+def doctor(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    verifies: Annotated[
+        bool, typer.Option("--verify", help="Run MODEL, and judge whether it is read correctly.")
+    ] = False,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32.")] = None,
+    mtp: Annotated[str | None, typer.Option(help="A folder or name with the MTP head.")] = None,
+) -> None:
     """Report on this machine, check every kernel, and say whether MODEL fits."""
+    options = LoadOptions(dtype=dtype, mtp=mtp)
+    if model is None and (verifies or options != LoadOptions()):
+        raise QNextError("These flags are about a model. Name one, as in `doctor MODEL --verify`.")
     for name, value in describe_machine().items():
         _line(name, value)
+    _report_chip(chip := this_chip())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", KernelFallbackWarning)  # They are reported in full below.
         if gpu_backend() is None:
             _line("kernels", "none checked: without a GPU their references run, slowly")
         checks = [_probe(dtype) for dtype in DTYPES if gpu_backend()]
         if model is not None:
-            checks.append(_check_model(Source.find(model)))
+            checks += _check_model(Source.find(model), options, verifies)
+    if chip.backend != "cpu":
+        _report_tuning(tuning_file(chip))
     raise typer.Exit(0 if all(checks) else 1)
+
+
+def _report_chip(chip: Chip) -> None:
+    traits = {"emulates bfloat16": chip.emulates_bfloat16, "tensor units": chip.has_tensor_units}
+    if chip.architecture:
+        _line("chip", ", ".join([chip.architecture, *(x for x, has in traits.items() if has)]))
+
+
+def _report_tuning(file: Path) -> None:
+    findings = Autotuner(file).findings
+    _line("tuning", f"{file} has {len(findings)} choices. Delete it to have them timed again.")
+    for job, winner in sorted(findings.items()):
+        _line("", f"{job}: {winner}")
 
 
 def _probe(dtype: str) -> bool:
@@ -59,10 +98,33 @@ def _probe(dtype: str) -> bool:
     return _report_kernels(dtype, model)
 
 
-def _check_model(source: Source) -> bool:
+def _check_model(source: Source, options: LoadOptions, verifies: bool) -> list[bool]:
+    if (plan := _report_fit(source, options)) is None:
+        return [False]
+    if options.dtype is None and prefers_float16(source):
+        _line("advice", f"{ADVICE} A new chat uses that by itself.")
+    checks = []
+    if gpu_backend() and isinstance(plan, NativePlan) and not plan.offload:
+        with DirectEngine(build(plan)) as engine:
+            checks.append(_report_kernels("its kernels", cast(Model, engine.model)))
+    return [*checks, _report_verdict(source, options)] if verifies else checks
+
+
+def _report_verdict(source: Source, options: LoadOptions) -> bool:
+    faults = []
+    for finding in verify(source, options):
+        _line(finding.label, finding.text)
+        faults += [finding.fault] if finding.fault else []
+    remedy = "Download the model again, or convert it from its original release."
+    _line("verdict", f"FAILED. {' '.join(faults)} {remedy}" if faults else "passed")
+    return not faults
+
+
+def _report_fit(source: Source, options: LoadOptions) -> LoadPlan | None:
+    """The plan, if the model fits."""
     _line("model", f"{source.folder} ({source.settings['model_type']})")
     Tokenizer.from_folder(source.folder)  # `load` would stop at a missing or damaged one.
-    plan = open_model(source, options := LoadOptions())
+    plan = open_model(source, options)
     needs, chunk = plan.memory.footprint, plan.memory.chunk
     _line("weights", size_text(needs.weights))
     fixed = f"{size_text(needs.fixed_state)}, and " if needs.fixed_state else ""
@@ -77,16 +139,14 @@ def _check_model(source: Source) -> bool:
         plan = fit_to_budget(plan, options)
     except QNextError as error:
         _line("fits", f"no. {error}")
-        return False
+        return None
     context = f"up to {plan.memory.context_limit(most):,} tokens of context"
     if not isinstance(plan, MlxLmPlan) and plan.offload:
         share = f"{plan.offload[1] / plan.offload[0].nbytes:.0%} of its experts in memory"
         _line("fits", f"yes, with {share} and the rest read from disk, and {context}")
-        return True
-    _line("fits", f"yes, with {context}")
-    if gpu_backend() is None or isinstance(plan, MlxLmPlan):
-        return True
-    return _report_kernels("its kernels", cast(Model, build(plan).runner.model))
+    else:
+        _line("fits", f"yes, with {context}")
+    return plan
 
 
 def _report_kernels(label: str, model: Model) -> bool:

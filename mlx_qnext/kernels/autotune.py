@@ -37,6 +37,10 @@ class Autotuner:
         self.file, self.races = file, 0
         self._known = self._read()
 
+    @property
+    def findings(self) -> Mapping[str, Any]:
+        return self._known
+
     def fastest(
         self,
         job: str,

@@ -5,7 +5,9 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.cli import doctor
 from mlx_qnext.engine import loading, process
+from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.dispatch import Kernels
+from tests.support.chips import M1, M4_MAX, M5
 from tests.support.terminal import in_process
 
 
@@ -47,3 +49,20 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     assert code == 1 and "its kernels  0 kernels agree" in out
     for name in ("few_row_matmul", "simdgroup_matmul", "gated_delta_step", "swiglu"):
         assert f"FELL BACK    {name}" in out
+
+
+@pytest.mark.parametrize(
+    ("chip", "described"),
+    [
+        (M1, "applegpu_g13g, emulates bfloat16"),
+        (M4_MAX, "applegpu_g16s"),
+        (M5, "applegpu_g17g, tensor units"),
+    ],
+)
+def test_it_shows_the_chip_and_what_the_autotuner_chose(capsys, monkeypatch, chip, described):
+    monkeypatch.setattr(doctor, "this_chip", lambda: chip)
+    monkeypatch.setattr(doctor, "DTYPES", [])
+    Autotuner(file := tuning_file(chip)).remember("a matmul", "few_row_matmul")
+    _, lines = report(capsys)
+    assert lines["chip"] == described
+    assert lines["tuning"].startswith(str(file)) and lines[""] == "a matmul: few_row_matmul"
