@@ -1,5 +1,5 @@
-# Compiles and runs every kernel on Metal. Each macOS version has its own Metal language version.
-# The runners' GPU is virtual, so this says nothing of speed.
+# Runs the whole suite on Metal, and then a real Qwen through the product. Each macOS version has
+# its own Metal language version. The runners' GPU is virtual, so this says little of speed.
 name: Metal
 
 on:
@@ -11,27 +11,49 @@ on:
 permissions:
   contents: read
 
+concurrency:
+  group: metal-${{ github.ref }}
+  cancel-in-progress: true
+
 jobs:
-  kernels:
+  mac:
     strategy:
       fail-fast: false
       matrix:
-        os: [macos-14, macos-15, macos-26]
+        os: [macos-15, macos-26, xcode-27] # The last is macOS 27.
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 180
     env:
       MLX_QNEXT_TEST_BACKEND: metal # A test fails if any other backend is in use.
-      MLX_ENABLE_TF32: "0"
+      PYTHON: python
+    # A step runs even after a failure, so that one run shows all that is wrong.
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install -e ".[test]"
-      - name: Kernels and models, with any fallback as an error
-        run: >-
-          pytest -q -k "not strict" tests/kernels tests/model tests/test_{conformance,demo}.py
-          tests/engine/test_{speculation,memory}.py
-      - name: Doctor, which exits non-zero after a fallback
+      - name: The tests that need neither torch nor the hub
+        timeout-minutes: 45
+        run: make test
+        env:
+          HF_HUB_OFFLINE: "1"
+          PYTEST_ADDOPTS: --junitxml=report/test.xml
+      - name: The other tests
         if: ${{ !cancelled() }}
-        run: mlx-qnext doctor demo
+        timeout-minutes: 75
+        run: make test-slow
+        env:
+          PYTEST_ADDOPTS: --junitxml=report/test-slow.xml
+          PYTEST_XDIST_AUTO_NUM_WORKERS: "2" # Each may load torch, and a runner has 7 GB.
+      - name: Qwen3.5-0.8B through convert, transformers, doctor, chat, serve and bench
+        if: ${{ !cancelled() }}
+        timeout-minutes: 50
+        run: .venv/bin/python scripts/check_real_model.py Qwen/Qwen3.5-0.8B report
+      - name: Show the report
+        if: ${{ !cancelled() && hashFiles('report/report.md') != '' }}
+        run: cat report/report.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v6
+        if: ${{ !cancelled() }}
+        with:
+          name: report-${{ matrix.os }}
+          path: report
