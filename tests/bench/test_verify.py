@@ -104,7 +104,7 @@ def test_one_matrix_that_lost_its_scales_is_named(quantized, planted, report, ch
 
 @pytest.mark.lengthy
 def test_a_damaged_drafter_is_caught(quantized, planted, report):
-    lines = report(planted(quantized, r"mtp\.norm\.weight", mx.negative))
+    lines = report(planted(quantized, r"mtp\.norm\.weight", lambda x: -2 - x))
     assert lines["verdict"].startswith("FAILED. Hardly any draft is accepted")
 
 
