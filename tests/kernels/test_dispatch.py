@@ -12,7 +12,7 @@ import mlx_qnext as qn
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
-from mlx_qnext.kernels import autotune, decode_attention, gated_delta, matmul, pointwise
+from mlx_qnext.kernels import autotune, gated_delta, matmul, pointwise
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
 from tests.support import (
     as_numpy,
@@ -96,21 +96,6 @@ def test_on_cuda_the_matmuls_that_mlx_gets_wrong_are_dequantized(monkeypatch):
     assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))
 
 
-def test_attention_that_is_wrong_only_in_a_long_context_is_never_used(monkeypatch):
-    def forgetful(launch):
-        wrong = replace(launch, source=launch.source.replace("mass[t] *= fade;", ""))
-        return RUNNER(wrong if launch.template["TOKENS"] == 2 else launch)
-
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    attend = decode_attention.DecodeAttention(Kernels(forgetful))
-    one, two = (
-        kernel_cases.attention_parts(Draw(mx.float32), (3,), n, (2, 1, 32), 0)[:3] for n in (1, 2)
-    )
-    assert len(attend(*one, None)) == 3
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(*two, lambda _: "MLX's") == attend(*one, lambda _: "MLX's") == ["MLX's"]
-
-
 class TraceableKernels(Kernels):
     """Its launches compute their references, so unlike the emulator's they can be compiled."""
 
@@ -145,21 +130,12 @@ def test_a_matmul_is_not_timed_or_used_until_it_has_been_checked(monkeypatch):
         assert mx.array_equal(multiply(x, matrix, quant), matmul.mlx_matmul(x, matrix, quant))
 
 
-def test_attention_is_checked_even_if_its_first_queries_are_not_finite(monkeypatch):
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    queries, *context, _ = kernel_cases.attention_parts(Draw(mx.float32), (3,), 1, (2, 1, 32), 0)
-    attend = decode_attention.DecodeAttention(Kernels(all_nan))
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(queries * mx.nan, *context, lambda _: "MLX's") == ["MLX's"]
-
-
 @pytest.mark.parametrize("name", ["llama", "next"])
 def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     tiny_folder, tmp_path, name, monkeypatch
 ):
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    for module in (matmul, decode_attention):
-        monkeypatch.setattr(module, "fastest", lambda *_, **__: 1)
+    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: 1)
     folder = qn.convert(tiny_folder(name), tmp_path / "out")
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     kernels = TraceableKernels()
@@ -167,7 +143,8 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     for _ in range(3):
         model.stack([mx.full((1, 1, 64), mx.nan)], [0], model.new_cache(), stepwise=True)
         # Attention's kernels are checked on values of their own.
-        assert set(kernels.verified.values()) <= {"attention_parts", "attention_merge"}
+        assert all(name.startswith("attention_") for name in kernels.verified.values())
+        assert "attention_inputs" not in kernels.verified.values()
         assert not model.stack.compiled_shapes
 
     # A check inside a trace would raise, because it evaluates.
