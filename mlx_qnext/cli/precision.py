@@ -45,7 +45,7 @@ def load_for_chat(
     if loading["dtype"] or loading.split:
         return loading.load(model, may_ask), None
     is_preferred = prefers_float16(source := Source.find(model))
-    if saved and saved.model == source.name:
+    if saved and saved.model in (model, source.name):
         dtype = saved.loading.get("dtype")  # Its saved state is of no use in another type.
     elif dtype := "float16" if is_preferred else None:
         note(_CHOSEN, dim=True)
