@@ -1,4 +1,4 @@
-// x [rows, WIDTH] times a quantized matrix's transpose, in 8 x 8 SIMD-group matrices. T has 16 bits.
+// x [rows, WIDTH] times a quantized matrix's transpose, in 8 x 8 SIMD-group matrices of 16 bits.
 // The levels are multiplied as they are, four bits at a time, and each group's scale and offset
 // apply to its sum. A threadgroup multiplies 8 * BLOCKS rows of x by 8 * TILES rows of the matrix,
 // along which its SPLIT SIMD groups take turns, with TAKE (1 or 2) groups of weights each.

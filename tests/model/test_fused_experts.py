@@ -6,13 +6,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import mlx_qnext as qn
+from mlx_qnext.bench.shapes import random_tensors
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
 from mlx_qnext.kernels.moe import Routing
 from mlx_qnext.model.fused_experts import FusedExperts
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.lora import Lora
 from mlx_qnext.model.mlp import MLP, MixtureOfExperts, ResidentExperts
-from tests.support import as_numpy, assert_close, kernel_cases
+from tests.support import as_numpy, assert_close, build, kernel_cases, prefill_then_steps, run, tiny
 from tests.support.chips import Prefers
 from tests.support.kernel_cases import RUNNER, Draw
 
@@ -98,3 +100,15 @@ def test_experts_that_the_kernels_cannot_read_are_not_fused():
         replace(block, kernels=Kernels(None)),
     ]
     assert FusedExperts.of(block) and not any(map(FusedExperts.of, others))
+
+
+@pytest.mark.lengthy
+def test_a_converted_model_gives_the_same_logits_with_fused_experts(tmp_path):
+    config = tiny.CONFIGS["next"] | {"shared_expert_intermediate_size": 64}
+    folder = tiny.write(tmp_path, config, random_tensors(config))
+    folder = qn.convert(folder, tmp_path / "out", recipe="mixed_4_8")
+    model, pieces = build(folder, RUNNER), prefill_then_steps(tiny.TOKENS[:7], first=5)
+    model.kernels.tuner = Prefers("fused")
+    assert_close(run(model, pieces)[0], run(build(folder), pieces)[0])
+    used = set(model.kernels.verified.values())
+    assert used >= set(FUSED) and "combine_experts" not in used
