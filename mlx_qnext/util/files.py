@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -44,21 +45,40 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise QNextError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
-def decode_text(data: bytes, origin: str) -> str:
-    """Decode UTF-8, or UTF-16 that has a byte-order mark, with every line ending as `\\n`."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise QNextError(
-            f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise QNextError(f"{origin} holds binary data. Save it as UTF-8 text.")
+def decode_text(data: bytes, origin: str, guess: bool = True) -> str:
+    """The text, with every line ending as `\\n`. If it has to `guess` the encoding, it warns."""
+    is_marked = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:  # These two come first, because a detector misreads short texts in them.
+        text = data.decode("utf-16" if is_marked else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    if guess and not is_marked and (text is None or "\0" in text):
+        text = _detect_text(data, origin)
+    if text is None or "\0" in text:
+        raise QNextError(f"{origin} is not UTF-8 text, or holds binary data. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _detect_text(data: bytes, origin: str) -> str | None:
+    from charset_normalizer import from_bytes
+
+    # With more candidates than these, short texts come out garbled. Any bytes can pass for UTF-16,
+    # so it is a candidate only if they hold one of its spaces or line ends.
+    is_wide = any(pair in data for pair in (b"\0 ", b" \0", b"\0\n", b"\n\0"))
+    encodings = ["utf_16_le", "utf_16_be"] if is_wide else ["cp1252", "gb18030", "cp932"]
+    match = from_bytes(data, cp_isolation=encodings, enable_fallback=False).best()
+    if match is None or "\0" in (text := str(match)):
+        return None
+    warnings.warn(
+        f"{origin} is not UTF-8, and was read as {match.encoding}. "
+        "If that is wrong, save it as UTF-8.",
+        stacklevel=3,
+    )
+    return text
+
+
 def read_text(path: Path) -> str:
+    """Read a model's or a session's file. Another encoding than Unicode would mean damage."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -66,7 +86,7 @@ def read_text(path: Path) -> str:
             f"Cannot read {path}: {error.strerror}. Check the folder, or download the model again."
         ) from None
     refuse_lfs_pointer(path, data)
-    return decode_text(data, str(path))
+    return decode_text(data, str(path), guess=False)
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def test_each_window_starts_with_the_bos_and_a_lone_token_is_left_out(llama_fold
         (b" \r\n", [], "is empty"),
         (b"a", [], "too short"),
         (b"ab\0cd", [], "binary"),
-        (b"\x89PNG", [], "not UTF-8"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", [], "not UTF-8"),
         (b"a" * 600, ["--context", 600], "at most 512"),
         (b"words", ["--dtype", "int8"], "dtype must be"),
     ],

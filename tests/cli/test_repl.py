@@ -117,7 +117,7 @@ def test_an_attachment_reads_however_it_was_saved(chat, tmp_path, encoding, spel
     assert say(chat, *lines)[::2] == ["my notes:\n````\nné\n```\n````\n\nTwo", "Three"]
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n", b"a\0b", b"", b"%" * 40_000])
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"a\0b", b"", b"%" * 40_000])
 def test_a_file_that_cannot_be_read_by_the_model_is_refused(chat, tmp_path, data):
     (tmp_path / "file").write_bytes(data)
     with pytest.raises(qn.QNextError):
