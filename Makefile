@@ -2,8 +2,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SETUP = @PYTHON="$(PYTHON)" sh scripts/setup.sh "$(VENV)"
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8
+# The tests that lean most on other libraries.
+USES_LIBRARIES = tests/checkpoint/test_hub.py tests/conversion/test_hub.py tests/util tests/media \
+	tests/server tests/cli/test_repl.py tests/cli/test_commands.py tests/text/test_tokenizer.py \
+	tests/engine/test_constraints.py tests/checkpoint/test_mlx_lm_fallback.py
 
-.PHONY: run test test-slow lint setup
+.PHONY: run test test-slow test-oldest lint setup
 
 run:
 	$(SETUP)
@@ -18,6 +22,10 @@ test-slow:
 	@# Its other dependencies serve audio, training and its own server.
 	$(BIN)/pip install -q --no-deps "mlx-vlm>=0.8.6"
 	$(PYTEST) -m "oracle or hub or install or lengthy"
+
+test-oldest:
+	@PYTHON="$(PYTHON)" sh scripts/setup.sh "$(VENV)/oldest" test oldest
+	$(VENV)/oldest/bin/pytest -q -n auto --maxprocesses 8 $(USES_LIBRARIES)
 
 lint:
 	$(SETUP) lint

@@ -1,8 +1,10 @@
 #!/bin/sh
-# Usage: setup.sh VENV [EXTRAS]. Makes the environment and installs this checkout into it, once.
+# Usage: setup.sh VENV [EXTRAS [oldest]]. Makes the environment and installs this checkout into it,
+# once. With `oldest`, each dependency is installed at exactly the minimum that it is declared with.
 set -eu
 venv=$1
 extras=${2:-}
+versions=${3:-}
 stamp="$venv/installed-$extras"
 
 # An Intel build of Python runs on Apple silicon, but MLX has no package for it.
@@ -46,6 +48,13 @@ fi
 
 if [ ! -f "$stamp" ] || [ -n "$(find pyproject.toml -newer "$stamp")" ]; then
     echo "Installing into $venv; this takes a minute the first time" >&2
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -e ".${extras:+[$extras]}" >&2
+    set -- -e ".${extras:+[$extras]}"
+    if [ "$versions" = oldest ]; then
+        "$venv/bin/python" -c 'import tomllib
+for line in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
+    print(line.replace(">=", "==", 1))' >"$venv/oldest.txt"
+        set -- "$@" --no-compile -r "$venv/oldest.txt"
+    fi
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
     touch "$stamp"
 fi
