@@ -4,8 +4,10 @@ SETUP = @PYTHON="$(PYTHON)" sh scripts/setup.sh "$(VENV)"
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8
 # The tests that lean most on other libraries.
 USES_LIBRARIES = tests/checkpoint/test_hub.py tests/conversion/test_hub.py tests/util tests/media \
-	tests/server tests/cli/test_repl.py tests/cli/test_commands.py tests/text/test_tokenizer.py \
-	tests/engine/test_constraints.py tests/checkpoint/test_mlx_lm_fallback.py
+	tests/server/protocols tests/server/test_handler.py tests/cli/test_serve.py \
+	tests/cli/test_repl.py tests/cli/test_commands.py tests/text/test_tokenizer.py \
+	tests/text/test_token_cache.py tests/engine/test_constraints.py \
+	tests/checkpoint/test_mlx_lm_fallback.py
 
 .PHONY: run test test-slow test-oldest lint setup
 

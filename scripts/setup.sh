@@ -48,13 +48,16 @@ fi
 
 if [ ! -f "$stamp" ] || [ -n "$(find pyproject.toml -newer "$stamp")" ]; then
     echo "Installing into $venv; this takes a minute the first time" >&2
-    set -- -e ".${extras:+[$extras]}"
+    package=".${extras:+[$extras]}"
     if [ "$versions" = oldest ]; then
         "$venv/bin/python" -c 'import tomllib
 for line in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
     print(line.replace(">=", "==", 1))' >"$venv/oldest.txt"
-        set -- "$@" --no-compile -r "$venv/oldest.txt"
+        # pip takes a minute or more to find the releases that go with old ones.
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
+        "$venv/bin/uv" pip install --quiet --python "$venv" -e "$package" -r "$venv/oldest.txt"
+    else
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -e "$package" >&2
     fi
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2
     touch "$stamp"
 fi
