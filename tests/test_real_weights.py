@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import mlx_qnext as qn
-from mlx_qnext.checkpoint.hub import locate, small_files
+from mlx_qnext.checkpoint.hub import HubModel, locate
+from mlx_qnext.checkpoint.hub_cache import HubName
 from mlx_qnext.conversion.source import RemoteShards
 from mlx_qnext.kernels import matmul
 from mlx_qnext.model.model import Model
@@ -62,7 +63,8 @@ def test_a_hub_name_converts_to_a_sensible_chat_on_our_graph(tmp_path, stream):
 
 
 def test_a_shard_is_read_from_the_hub_and_discarded(tmp_path):
-    shards = RemoteShards(SMOL, small_files(SMOL), tmp_path / "s")
+    on_hub = HubModel.find(HubName(SMOL))
+    shards = RemoteShards(on_hub, on_hub.checked_folder(), tmp_path / "s")
     tensors, expected = shards.tensors(), open_tensors(locate(SMOL))
     assert {n: x.shape for n, x in tensors.items()} == {n: x.shape for n, x in expected.items()}
     assert not (tmp_path / "s").exists()

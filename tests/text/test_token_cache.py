@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlx_qnext.checkpoint.hub import locate, small_files
+from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.errors import ContextError
 from mlx_qnext.text.escaping import new_mark
 from mlx_qnext.text.template import ChatTemplate
@@ -62,7 +62,7 @@ def whole(sources, tokenizer):
     "model", ["demo", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.hub)]
 )
 def test_a_changing_chat_always_gets_the_tokens_of_a_cold_one(model):
-    folder = small_files(model) if "/" in model else locate(model)
+    folder = locate(model)
     tokenizer = Tokenizer.from_folder(folder)
     own = ChatTemplate.from_folder(folder, tokenizer)._sources
     for seed, sources in enumerate([own, {"default": TEMPLATES["Qwen3.8-27B"]}]):
