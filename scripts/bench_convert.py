@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Time a 4-bit conversion and take its peak memory, on a made-up bfloat16 checkpoint.
 
-Usage: bench_convert.py small|large SCRATCH_FOLDER. `small` has the 0.8B's shape, and is converted
-by mlx-lm too. `large` is ten times its size, with the 27B's embedding and fused experts.
+Usage: bench_convert.py small|large|SHAPE SCRATCH_FOLDER. `small` has the 0.8B's shape, and is
+converted by mlx-lm too. `large` is ten times its size, with the 27B's embedding and fused experts.
+A SHAPE, such as 27B or 35B-A3B, calibrates two layers of that model on the built-in text instead.
 """
 
 import json
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlx_qnext import convert
 from mlx_qnext.bench.shapes import SHAPES
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
@@ -30,6 +32,7 @@ LARGE = {
 }
 SIZES = {"small": SHAPES["0.8B"], "large": SHAPES["35B-A3B"] | LARGE}
 RUNS = 5
+TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 4096}
 
 
 def write_original(settings: dict, folder: Path) -> int:
@@ -71,10 +74,31 @@ def measure(label: str, arguments: list[str], output: Path) -> None:
     shutil.rmtree(output)
 
 
+def measure_calibration(source: Path, output: Path) -> None:
+    """The first layer also compiles and checks the kernels, so the second is the typical one."""
+    layers, times = TWO_LAYERS["num_hidden_layers"], []
+
+    def progress(done: int, total: int) -> None:
+        if total != layers + 1 or done > layers:  # The LM head, or the writer.
+            return
+        times.append(time.perf_counter())
+        if done:
+            seconds, peak = times[-1] - times[-2], mx.get_peak_memory() / 1e9
+            print(f"layer {done}: {seconds:.1f} s, MLX's peak {peak:.2f} GB", flush=True)
+        else:
+            print(f"calibrating on {mx.default_device()}", flush=True)
+        mx.reset_peak_memory()
+
+    convert(source, output, calibrate=True, progress=progress)
+
+
 def main(size: str, scratch: str) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         source, output = Path(folder, "source"), Path(folder, "output")
-        print(f"source: {write_original(SIZES[size], source) / 1e9:.1f} GB", flush=True)
+        settings = SIZES.get(size) or SHAPES[size] | TWO_LAYERS
+        print(f"source: {write_original(settings, source) / 1e9:.1f} GB", flush=True)
+        if size in SHAPES:
+            return measure_calibration(source, output)
         theirs = ["mlx_lm", "convert", "-q", "--hf-path", str(source), "--mlx-path", str(output)]
         for _ in range(RUNS if size == "small" else 1):
             measure("mlx-qnext", ["mlx_qnext", "convert", str(source), str(output)], output)
@@ -83,6 +107,6 @@ def main(size: str, scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in SIZES:
+    if len(sys.argv) != 3 or sys.argv[1] not in SIZES | SHAPES:
         raise SystemExit(__doc__)
     main(*sys.argv[1:])

@@ -14,7 +14,7 @@ from pathlib import Path
 from mlx_qnext.checkpoint.lora import open_adapter
 from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.conversion import card
-from mlx_qnext.conversion.calibration import importances
+from mlx_qnext.conversion.calibration import Calibration
 from mlx_qnext.conversion.plan import make_plan
 from mlx_qnext.conversion.recipes import Recipe, best_first, requested_recipe
 from mlx_qnext.conversion.source import ConversionSource
@@ -30,6 +30,7 @@ from mlx_qnext.version import __version__
 Progress = Callable[[int, int], None]
 
 _FIT_CONTEXT = 8192
+_CALIBRATION_FOLDER = ".calibration"
 _COPIED = re.compile(
     r"(tokenizer|chat_template\.|LICENSE).*|merges\.txt"
     r"|(vocab|special_tokens_map|added_tokens|generation_config|.*processor_config)\.json"
@@ -88,7 +89,7 @@ class Conversion:
             raise QNextError("calibrate fits affine quantization. Give bits, or leave it out.")
         budget = None if fit is None else parse_size("fit", fit)
         self._calibrate = bool(calibrate)
-        self._text = None if isinstance(calibrate, bool | None) else read_user_text(calibrate)
+        text = None if isinstance(calibrate, bool | None) else read_user_text(calibrate)
         self.destination = user_path(dest).resolve()
         require_free(self.destination)
         scratch = shards_folder(self.destination) if stream else None
@@ -103,14 +104,17 @@ class Conversion:
         self.size = sum(entry.nbytes for entry in self._entries)
         self._plan.entries.clear()  # So that each source tensor is freed once it is written.
         self._check()
+        self._calibration = Calibration(self._source, text) if calibrate else None
+        # Our graph's calibration keeps what it has rounded on disk, until that is written.
+        self._room = self.size * (2 if calibrate and not self.fallback else 1)
 
     def _disk_needed(self) -> int:
-        """The output's size, plus that of the most streamed shards that are on disk at once."""
+        """The output's room, plus the size of the most streamed shards that are on disk at once."""
         if (remote := self._source.remote) is None:
-            return self.size
+            return self._room
         uses = [entry.files for entry in self._entries]
         spans = {x: [n for n, files in enumerate(uses) if x in files] for x in remote.sizes}
-        return self.size + max(
+        return self._room + max(
             sum(remote.sizes[file] for file, at in spans.items() if at and at[0] <= n <= at[-1])
             for n in range(len(uses))
         )
@@ -126,7 +130,7 @@ class Conversion:
             ("recipe", self._method()),
             *((f"  {kind}", size_text(size)) for kind, size in sizes.most_common()),
             ("size", size_text(self.size)),
-            ("disk needed", size_text(self.size + (sum(remote.sizes.values()) if remote else 0))),
+            ("disk needed", size_text(self._room + (sum(remote.sizes.values()) if remote else 0))),
             *([("  with --stream", size_text(self._disk_needed()))] if remote else []),
             ("disk free", size_text(free_space(self.destination))),
         ]
@@ -145,13 +149,15 @@ class Conversion:
             card.require_uploadable(upload)
         method = self._method()
         source, staging = self._source, Staging(self.destination, self._identity())
-        if self._calibrate:
-            seen = importances(source.folder, source.settings, self._text, progress, source.adapter)
-            self._entries = deque(replace(e, importance=seen.get(e.name)) for e in self._entries)
         with staging.opened():
+            scratch = staging.folder / _CALIBRATION_FOLDER
+            if self._calibration:
+                self._entries = deque(self._calibration.apply(self._entries, scratch, progress))
             release = source.remote.keep_only if source.remote else lambda files: None
             write_tensors(self._entries, staging, progress, release)
             self._write_small_files(staging.folder, method)
+            if self._calibration:
+                shutil.rmtree(scratch)
         if upload is not None:
             card.upload(self.destination, upload)
         return self.destination
@@ -196,7 +202,8 @@ class Conversion:
         """A digest of everything that the output depends on."""
         source, outputs = self._source, [repr(entry.outputs) for entry in self._entries]
         versions = [__version__, source.version(), source.adapter and source.adapter.version()]
-        facts = [*versions, self._config, outputs, self._calibrate, self._text]
+        text = self._calibration and self._calibration.text
+        facts = [*versions, self._config, outputs, self._calibrate, text]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def _write_small_files(self, folder: Path, method: str) -> None:

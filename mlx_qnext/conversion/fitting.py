@@ -66,7 +66,7 @@ def _fit_piece(
     values, shares = columns(weights), _shares(columns(importance))
     floored = (shares + _FLOOR / size) / (1 + _FLOOR)
     grid = _in_dtype(_search(values, floored, top), values, floored, top, dtype)
-    codes = _codes(values, grid.scale, grid.bias, top)
+    codes = nearest_codes(values, grid.scale, grid.bias, top)
 
     packed, scales, biases = mx.quantize(weights.astype(dtype), **quant)
     plain = mx.dequantize(packed, scales.astype(mx.float32), biases.astype(mx.float32), **quant)
@@ -74,7 +74,7 @@ def _fit_piece(
     wins = (ours < _error(values, shares, columns(plain))).reshape(scales.shape)
     words = packed.reshape(*scales.shape, -1)
     return (
-        mx.where(wins[..., None], _pack(codes.T, bits).reshape(words.shape), words).flatten(1),
+        mx.where(wins[..., None], pack(codes.T, bits).reshape(words.shape), words).flatten(1),
         mx.where(wins, grid.scale.reshape(wins.shape).astype(dtype), scales),
         mx.where(wins, grid.bias.reshape(wins.shape).astype(dtype), biases),
     )
@@ -133,7 +133,7 @@ def _in_dtype(grid: _Grid, values: mx.array, shares: mx.array, top: int, dtype: 
         # The bias makes up for the scale's rounding at the weighted mean.
         bias = stored(mean - (mean - bias) / scale * stored(scale))
         scale = stored(scale)
-        decoded = _codes(values, scale, bias, top) * scale + bias
+        decoded = nearest_codes(values, scale, bias, top) * scale + bias
         return _Grid(scale, bias, _error(values, shares, decoded))
 
     mean = (shares * values).sum(axis=0)
@@ -141,7 +141,9 @@ def _in_dtype(grid: _Grid, values: mx.array, shares: mx.array, top: int, dtype: 
     return rising.or_better(rounded(-grid.scale, grid.bias + top * grid.scale))
 
 
-def _codes(values: mx.array, scale: mx.array, bias: mx.array, top: int) -> mx.array:
+def nearest_codes(
+    values: mx.array, scale: mx.array, bias: mx.array, top: int | mx.array
+) -> mx.array:
     return mx.clip(mx.round((values - bias) / mx.where(scale == 0, 1, scale)), 0, top)
 
 
@@ -149,7 +151,7 @@ def _error(values: mx.array, shares: mx.array, decoded: mx.array) -> mx.array:
     return (shares * mx.square(decoded - values)).sum(axis=0)
 
 
-def _pack(codes: mx.array, bits: int) -> mx.array:
+def pack(codes: mx.array, bits: int) -> mx.array:
     """Codes -> [count / 32, bits] words: one stream of bits, from each word's lowest."""
     runs = codes.astype(mx.uint32).reshape(-1, 32)
     words = []

@@ -142,16 +142,20 @@ def _streams(count: int, owner: threading.Thread) -> list[mx.Stream]:
 def _write(block: _Block, layout: Layout, paths: dict[str, Path]) -> int:
     entry = block.entry
     if not block.finite:
-        narrow = ", or a value too large for float16" if entry.dtype == mx.float16 else ""
-        remedy = "Keep its own dtype, or download" if narrow else "Download"
-        what = "the model again" + ", or check the adapter" * bool(entry.source.lora)
-        raise BadWeights(f"The tensor {entry.name} holds NaN or infinity{narrow}. {remedy} {what}.")
+        raise not_finite(entry)
     for name, array in zip(entry.outputs, block.arrays, strict=True):
         file, start = layout.places[name]
         with paths[file].open("r+b") as output:
             output.seek(start + block.rows.start * array.nbytes // len(block.rows))
             output.write(array)  # type: ignore[arg-type]
     return sum(array.nbytes for array in block.arrays)
+
+
+def not_finite(entry: Entry) -> BadWeights:
+    narrow = ", or a value too large for float16" if entry.dtype == mx.float16 else ""
+    remedy = "Keep its own dtype, or download" if narrow else "Download"
+    what = "the model again" + ", or check the adapter" * bool(entry.source.lora)
+    return BadWeights(f"The tensor {entry.name} holds NaN or infinity{narrow}. {remedy} {what}.")
 
 
 def _record(staging: Staging, paths: dict[str, Path], count: int) -> None:

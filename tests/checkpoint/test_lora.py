@@ -17,7 +17,6 @@ from mlx_qnext.checkpoint.lora import open_adapter
 from mlx_qnext.checkpoint.lora_weights import adapted
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.conversion import writer
-from mlx_qnext.conversion.calibration import importances
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import ForwardBatch
@@ -33,6 +32,7 @@ from tests.support import (
     tuning,
     user,
 )
+from tests.support.converted import watch_calibration
 
 MLX_LM, PEFT = tuning.STORED / "mlx_lm", tuning.STORED / "peft"
 PEFT_CONFIG = {"peft_type": "LORA", "r": 3, "lora_alpha": 6, "peft_version": "0.22.0"}
@@ -298,15 +298,17 @@ def test_a_conversion_resumes_only_with_the_same_adapter(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dense", "llama"])
-def test_calibration_sees_the_adapted_model(tiny_folder, tmp_path, name):
+def test_calibration_sees_the_adapted_model(tiny_folder, tmp_path, name, monkeypatch):
     adapter, merged = random_adapter(name, tmp_path, bool)
-    found, expected = (
-        importances(folder, read_config(folder), "word " * 14, lambda *_: None, lora)
-        for folder, lora in ((tiny_folder(name), open_adapter(adapter)), (merged, None))
-    )
-    assert found.keys() == expected.keys()
-    for key in found:
-        assert_close(found[key], expected[key])
+    (text := tmp_path / "text").write_text("word " * 14)
+    seen = watch_calibration(monkeypatch)
+    qn.convert(merged, tmp_path / "expected", 8, calibrate=text)
+    expected = dict(seen)
+    seen.clear()
+    qn.convert(tiny_folder(name), tmp_path / "found", 8, calibrate=text, adapter=adapter)
+    assert expected and seen.keys() == expected.keys()
+    for key, inputs in seen.items():  # The merges differ in their last bits, which tips roundings.
+        assert_close(inputs.importance, expected[key].importance, 0.05)
 
 
 def test_a_model_that_runs_through_mlx_lm_takes_only_its_adapters(qwen2_folder, tmp_path):

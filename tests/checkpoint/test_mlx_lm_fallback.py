@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import mlx_qnext as qn
-from mlx_qnext.checkpoint.config import read_config
-from mlx_qnext.conversion.calibration import importances
 from mlx_qnext.model.mlx_lm_fallback import MlxLmModel
 from tests.support import assert_close, open_tensors, tiny
 from tests.support.converted import TOKENS, their_logits
@@ -52,10 +50,10 @@ def test_it_loads_converts_and_calibrates_through_mlx_lm(case, tmp_path):
     assert_close(engine.forward(TOKENS).logits, expected[-1])
     assert_close(their_logits(qn.convert(folder, tmp_path / "plain", bits=None)), expected)
     (text := tmp_path / "text").write_text("A quick brown fox jumps over the lazy dog. " * 2)
-    moments = importances(folder, read_config(folder), text.read_text(), lambda *_: None)
-    assert moments["model.layers.1.mlp.down_proj.weight"].shape == (128,)
     out = qn.convert(folder, tmp_path / "out", calibrate=text)
-    assert "model.layers.1.mlp.down_proj.scales" in open_tensors(out)
+    scales = "model.layers.1.mlp.down_proj.scales"
+    uncalibrated = open_tensors(qn.convert(folder, tmp_path / "uncalibrated"))
+    assert not mx.array_equal(open_tensors(out)[scales], uncalibrated[scales])
     assert_close(qn.load(out, dtype="float32").forward(TOKENS).logits, their_logits(out)[-1])
 
 

@@ -1,6 +1,6 @@
-"""The input statistics that calibration gathers, and what they gain."""
+"""The inputs that calibration measures, how it rounds for them, and how it resumes."""
 
-import json
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -14,17 +14,26 @@ from mlx.utils import tree_flatten
 import mlx_qnext as qn
 from mlx_qnext.bench.quality import measure_quality, text_windows
 from mlx_qnext.checkpoint.config import read_config
-from mlx_qnext.checkpoint.folder import open_checkpoint
-from mlx_qnext.checkpoint.hub import DEMO_FOLDER
-from mlx_qnext.checkpoint.tensors import open_stored
+from mlx_qnext.checkpoint.stored import held
+from mlx_qnext.checkpoint.weights import Weight
 from mlx_qnext.conversion import calibration
-from mlx_qnext.conversion.calibration.mlx_lm import mlx_lm_moments
+from mlx_qnext.conversion.calibration import mlx_lm, native, rounding
 from mlx_qnext.conversion.calibration.moments import PRIOR_TOKENS
-from mlx_qnext.conversion.calibration.native import native_moments
+from mlx_qnext.conversion.calibration.rounding import Inputs, round_matrix
 from mlx_qnext.conversion.fitting import fit
+from mlx_qnext.conversion.plan import Entry
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.text.tokenizer import Tokenizer
-from tests.support import as_numpy, tiny
-from tests.support.converted import FOUR_BITS, decoded
+from tests.support import as_numpy, open_tensors, tiny
+from tests.support.converted import (
+    FOUR_BITS,
+    assert_same_tensors,
+    correlated,
+    decoded,
+    fail_after,
+    names,
+    watch_calibration,
+)
 
 TEXT = "Rain fell on the quay all night, and by 6:30 the boats had gone. 船都走了。 x = f(y) + 12"
 MIXTRAL = tiny.LLAMA | {
@@ -35,17 +44,28 @@ MIXTRAL = tiny.LLAMA | {
 }
 
 
-def record(folder, text=TEXT, progress=lambda done, total: None):
-    return calibration.importances(folder, read_config(folder), text, progress)
+@pytest.fixture
+def calibrate(tmp_path):
+    def convert(folder, name="out", text=TEXT, **options):
+        (tmp_path / "text").write_text(text, encoding="utf-8")
+        return qn.convert(folder, tmp_path / name, calibrate=tmp_path / "text", **options)
+
+    return convert
 
 
-def inputs_in_mlx_lm(folder, windows, monkeypatch):
+def windows_of(folder):
+    return calibration.windows(TEXT, Tokenizer.from_folder(folder), read_config(folder))
+
+
+def inputs_in_mlx_lm(folder, windows, monkeypatch, embedding=None):
     """Every row that each matrix multiplies in mlx-lm's own graph, with the expert that took it."""
     from mlx_lm.models.switch_layers import SwitchLinear
     from mlx_lm.utils import load_model
 
     model, _ = load_model(folder)
-    names = {id(module): f"{path}.weight" for path, module in model.named_modules()}
+    if embedding is not None:
+        getattr(model, "language_model", model).model.embed_tokens.weight = embedding
+    paths = {id(module): f"{path}.weight" for path, module in model.named_modules()}
     seen = defaultdict(list)
 
     def watch(kind, method):
@@ -55,7 +75,7 @@ def inputs_in_mlx_lm(folder, windows, monkeypatch):
             experts = np.array(chosen[0]) if chosen else np.zeros(x.shape[:-1], int)
             rows = as_numpy(x[..., 0, :] if chosen else x)
             rows = np.broadcast_to(rows, (*experts.shape, x.shape[-1])).reshape(experts.size, -1)
-            seen[names[id(self)]].append((rows, experts.ravel(), self.weight.shape[:-2]))
+            seen[paths[id(self)]].append((rows, experts.ravel(), self.weight.shape[:-2]))
             return original(self, x, *chosen, **options)
 
         monkeypatch.setattr(kind, method, watched)
@@ -84,55 +104,147 @@ def mixtral_folder(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("mixtral"), MIXTRAL, tensors)
 
 
-@pytest.mark.parametrize(
-    ("name", "window"),
-    [
-        *((name, 50) for name in ("dense", "moe", "llama", "qwen3", "qwen2", "mixtral")),
-        ("next", 16),
-    ],
-)
-def test_statistics_equal_those_of_mlx_lms_graph(name, window, tiny_folder, request, monkeypatch):
-    own = name in tiny.ALL_CONFIGS
-    folder = tiny_folder(name) if own else request.getfixturevalue(f"{name}_folder")
-    monkeypatch.setattr(calibration, "WINDOW", window)  # At 16, experts run unsorted.
-    steps = []
-    ours = record(folder, progress=lambda *step: steps.append(step))
-    assert steps == [(n, len(steps) - 1) for n in range(len(steps))]
+@pytest.mark.parametrize("name", ["next", "dense", "moe", "llama_biased", "qwen3", "llama"])
+@pytest.mark.thinned(3)
+def test_inputs_are_those_of_the_rounded_model_in_mlx_lm(
+    name, tiny_folder, calibrate, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(calibration, "WINDOW", 50)
+    folder, seen, steps = tiny_folder(name), watch_calibration(monkeypatch), []
+    out = calibrate(folder, progress=lambda *step: steps.append(step))
+    assert steps[: steps[0][1] + 1] == [(n, steps[0][1]) for n in range(steps[0][1] + 1)]
 
-    windows = calibration.windows(TEXT, Tokenizer.from_folder(folder), read_config(folder))
+    windows = windows_of(folder)
     assert len(windows) > 1
+    (embedding,) = (x for key, x in open_tensors(folder).items() if "embed_tokens" in key)
+    unpacked = qn.convert(out, tmp_path / "unpacked", bits=None)
+    expected = inputs_in_mlx_lm(unpacked, windows, monkeypatch, embedding)
+    assert seen.keys() == expected.keys()
+    for key, calls in expected.items():
+        ours = as_numpy(seen[key].importance).squeeze()
+        np.testing.assert_allclose(ours, mean_squares(calls), 5e-3, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mixtral"])
+def test_mean_squares_on_mlx_lms_graph(name, request, monkeypatch):
+    monkeypatch.setattr(calibration, "WINDOW", 50)
+    windows = windows_of(folder := request.getfixturevalue(f"{name}_folder"))
+    ours = mlx_lm.mlx_lm_moments(folder, read_config(folder), None, windows, lambda *_: None)
     expected = inputs_in_mlx_lm(folder, windows, monkeypatch)
     assert ours.keys() == expected.keys()
     for key, calls in expected.items():
-        assert ours[key].dtype == mx.float32
         np.testing.assert_allclose(as_numpy(ours[key]), mean_squares(calls), 5e-3, err_msg=key)
 
 
-@pytest.mark.parametrize("name", ["llama", "llama_biased", "qwen3"])
-def test_a_plain_model_has_the_same_moments_on_both_graphs(name, tiny_folder, tmp_path):
-    folder = qn.convert(tiny_folder(name), tmp_path / "plain", bits=None)
-    settings = read_config(folder)
-    tokens = calibration.windows(TEXT * 8, Tokenizer.from_folder(folder), settings)
-    ours = native_moments(open_checkpoint(settings, open_stored(folder)), tokens, lambda *_: None)
-    theirs = mlx_lm_moments(folder, settings, None, tokens, lambda *_: None)
-    assert ours.keys() == theirs.keys() and len(tokens) > 1
-    for key, expected in theirs.items():
-        np.testing.assert_allclose(as_numpy(ours[key]), as_numpy(expected), 1e-4, err_msg=key)
+def entry_of(weights):
+    return Entry("m.weight", Weight((held(weights),)), weights.shape, mx.float32, True, FOUR_BITS)
 
 
-def test_experts_that_the_text_never_reaches_get_the_layers_mean(tiny_folder):
-    means = as_numpy(
-        record(tiny_folder("next"), "a" * 64)["model.layers.0.mlp.switch_mlp.down_proj.weight"]
-    )
-    _, repeats = np.unique(means, axis=0, return_counts=True)
-    assert repeats.max() > 1 and (means > 0).all()
+@pytest.mark.parametrize(
+    ("width", "tokens", "pooled", "gets_feedback"),
+    [
+        (64, [63], None, [False]),
+        (320, [79], None, [False]),
+        (320, [2100], None, [True]),
+        (64, [500, 0, 20, 300], None, [True, False, False, True]),
+        (320, [70, 0, 20, 900], 2, [True, False, False, True]),
+        (320, [70, 70], 2, [False, False]),
+    ],
+)
+def test_what_has_seen_too_little_is_only_fitted(width, tokens, pooled, gets_feedback):
+    random = np.random.RandomState(0)
+    edges = np.cumsum([999, *tokens])
+    unseen, *rows = np.split(correlated(random, edges[-1], width), edges[:-1])
+    weights = mx.array(random.randn(len(tokens), 16, width))
+    inputs = Inputs([mx.array(x) for x in rows], pooled)
+    rounded = round_matrix(entry_of(weights), inputs)
+    assert (inputs.importance > 0).all()
+    for n, expected in enumerate(gets_feedback):
+        both = [x[n] for x in rounded], fit(weights[n], inputs.importance[n], FOUR_BITS, mx.float32)
+        ours, fitted = (
+            np.square((decoded(x, FOUR_BITS) - as_numpy(weights[n])) @ unseen.T).sum() for x in both
+        )
+        assert ours < 0.95 * fitted if expected else ours == fitted
 
 
-@pytest.mark.parametrize("name", ["dense_text", "llama", "qwen2"])
-def test_memory_does_not_grow_with_the_number_of_layers(name, tmp_path, tiny_folder, qwen2_folder):
+@pytest.mark.parametrize(
+    ("shape", "pooled"), [((40, 64), None), ((5, 8, 64), None), ((5, 8, 64), 2)]
+)
+def test_pieces_do_not_change_the_result(shape, pooled, monkeypatch):
+    random = np.random.RandomState(0)
+    entry = entry_of(mx.array(random.randn(*shape)))
+    rows = [mx.array(correlated(random, 100, 64)) for _ in range(5 if len(shape) == 3 else 1)]
+    whole = round_matrix(entry, Inputs(rows, pooled))
+    monkeypatch.setattr(rounding, "_PIECE", 2 * 64 * 64 if len(shape) == 3 else 16 * 64)
+    assert all(map(mx.array_equal, round_matrix(entry, Inputs(rows, pooled)), whole))
+
+
+def test_kernels_are_checked_on_a_few_tokens(tiny_folder, calibrate, monkeypatch):
+    first_sizes = {}
+
+    class Watched(Kernels):
+        def run(self, operation, *arguments):
+            first_sizes.setdefault(operation.name, arguments[0].shape[1])
+            return operation.reference(*arguments)
+
+    expected = open_tensors(calibrate(tiny_folder("llama"), "expected"))
+    monkeypatch.setattr(native, "make_kernels", lambda: Watched(runner=print))
+    assert_same_tensors(open_tensors(calibrate(tiny_folder("llama"))), expected)
+    assert set(first_sizes.values()) == {16}
+
+
+def stop_at(step):
+    def progress(done, total):
+        if done == step:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_an_interrupted_calibration_goes_on(tiny_folder, calibrate, tmp_path, monkeypatch):
+    folder = tiny_folder("llama")
+    expected, seen = calibrate(folder, "expected"), watch_calibration(monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(folder, progress=stop_at(1))
+    assert seen and all("layers.0." in key for key in seen)
+    scratch = tmp_path / "out.partial" / ".calibration"  # As if killed between a step's two files.
+    shutil.copy(scratch / "v1-results-0.safetensors", scratch / "v1-results-1.safetensors")
+    seen.clear()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_after(patch, 5, KeyboardInterrupt)
+        calibrate(folder)
+    assert seen and not any("layers.0." in key for key in seen)
+    seen.clear()
+    out = calibrate(folder)
+    assert not seen and names(out) == names(expected)
+    assert_same_tensors(open_tensors(out), open_tensors(expected))
+
+
+def test_another_text_starts_anew(tiny_folder, calibrate):
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(tiny_folder("llama"), progress=stop_at(1))
+    with pytest.warns(UserWarning, match="starts anew"), pytest.raises(KeyboardInterrupt):
+        calibrate(tiny_folder("llama"), text=TEXT + "!", progress=stop_at(0))
+
+
+def test_mlx_lms_graph_is_run_only_once(qwen2_folder, calibrate, monkeypatch):
+    expected = open_tensors(calibrate(qwen2_folder, "expected"))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_after(patch, 5, KeyboardInterrupt)
+        calibrate(qwen2_folder)
+    monkeypatch.delattr(mlx_lm, "_trace")
+    assert_same_tensors(open_tensors(calibrate(qwen2_folder)), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "dense_text", "qwen2"])
+@pytest.mark.thinned(3)
+def test_memory_does_not_grow_with_the_number_of_layers(
+    name, tmp_path, tiny_folder, qwen2_folder, calibrate
+):
     source = qwen2_folder if name == "qwen2" else tiny_folder(name)
     config = read_config(source) | {"full_attention_interval": 1}
-    shapes = {key: x.shape for key, x in tiny.load_file(source / "model.safetensors").items()}
+    stored = tiny.load_file(source / "model.safetensors")
+    shapes = {key: x.shape for key, x in stored.items() if not key.startswith("mtp.")}
     last = f"layers.{config['num_hidden_layers'] - 1}."
 
     def peak(layers):
@@ -146,31 +258,30 @@ def test_memory_does_not_grow_with_the_number_of_layers(name, tmp_path, tiny_fol
         folder = tiny.write(tmp_path / str(layers), settings, tiny.random_tensors(deep))
         before = mx.get_active_memory()
         mx.reset_peak_memory()
-        record(folder)
+        calibrate(folder, f"out{layers}")
         return mx.get_peak_memory() - before, (folder / "model.safetensors").stat().st_size
 
-    (shallow, small), (deep, large) = peak(2), peak(16)
+    (shallow, small), (deep, large) = peak(2), peak(10)
     assert deep - shallow < 0.25 * (large - small)
 
 
-def test_our_graph_needs_neither_mlx_lm_nor_torch(tiny_folder):
+@pytest.mark.lengthy
+def test_our_graph_needs_neither_mlx_lm_nor_torch(tiny_folder, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
     script = (
-        "import sys, pathlib\n"
-        "from mlx_qnext.checkpoint.config import read_config\n"
-        "from mlx_qnext.conversion.calibration import importances\n"
-        "for folder in map(pathlib.Path, sys.argv[1:]):\n"
-        "    importances(folder, read_config(folder), 'word ' * 20, lambda *_: None)\n"
+        "import sys, mlx_qnext\n"
+        "mlx_qnext.convert(*sys.argv[1:3], calibrate=sys.argv[3])\n"
         "assert not {'mlx_lm', 'transformers', 'torch'} & sys.modules.keys()"
     )
-    subprocess.run(
-        [sys.executable, "-c", script, *map(tiny_folder, ("dense", "llama"))], check=True
-    )
+    paths = tiny_folder("dense"), tmp_path / "out", tmp_path / "text"
+    subprocess.run([sys.executable, "-c", script, *paths], check=True)
 
 
 @pytest.mark.parametrize("text", ["", " \n" * 100, "Too short."])
-def test_too_little_text_is_refused(text, tiny_folder):
+def test_too_little_text_is_refused(text, tiny_folder, calibrate, tmp_path):
     with pytest.raises(qn.QNextError, match="needs at least 64"):
-        record(tiny_folder("dense"), text)
+        calibrate(tiny_folder("dense"), text=text)
+    assert names(tmp_path) == ["text"]
 
 
 def test_a_long_text_is_sampled_from_end_to_end(tiny_folder):
@@ -180,39 +291,38 @@ def test_a_long_text_is_sampled_from_end_to_end(tiny_folder):
     assert tokenizer.decode(windows[:, 0].tolist()) == "a" * 16 + "b" * 16
 
 
-def test_damage_is_refused_by_name(tmp_path):
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [
+        ("mlp.up_proj", r"layers\.0\.mlp\.up_proj.weight holds NaN"),
+        ("post_attention_layernorm", r"inputs of .*layers\.0\.mlp\.gate_proj.*NaN"),
+    ],
+)
+def test_damage_is_refused_by_name(damaged, message, tmp_path, calibrate):
     tensors = tiny.random_tensors(tiny.inventory("dense_text"))
-    folder = tiny.write(tmp_path, tiny.CONFIGS["dense_text"], tensors)
-    tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = np.nan
-    with pytest.raises(qn.QNextError, match=r"layers\.1\.mlp\.down_proj.*NaN"):
-        record(tiny.write(folder, tiny.CONFIGS["dense_text"], tensors))
-    (folder / "config.json").write_text(json.dumps(tiny.CONFIGS["dense_text"] | {"vocab_size": 9}))
+    tensors[f"model.layers.0.{damaged}.weight"].flat[0] = np.nan
+    folder = tiny.write(tmp_path / "in", tiny.CONFIGS["dense_text"], tensors)
+    with pytest.raises(qn.QNextError, match=message):
+        calibrate(folder)
+    assert names(tmp_path) == ["in", "text"]
+
+
+def test_a_tokenizer_of_another_model_is_refused(tiny_folder):
+    tokenizer = Tokenizer.from_folder(tiny_folder("dense"))
     with pytest.raises(qn.QNextError, match="has only 9"):
-        record(folder)
+        calibration.windows(TEXT, tokenizer, {"vocab_size": 9})
 
 
-def test_calibration_brings_demo_closer_on_another_text(demo, tmp_path):
-    from mlx_lm.utils import load_model
-
-    means = record(DEMO_FOLDER, calibration.BUILT_IN_TEXT.read_text(encoding="utf-8")[:1500])
-    parameters = dict(tree_flatten(load_model(DEMO_FOLDER)[0].parameters()))
+@pytest.mark.lengthy
+def test_calibration_brings_demo_closer_on_another_text(demo, calibrate, tmp_path):
     turns = ["What is 23 + 45?", "My name is Ada.", "Repeat: the red cat", "What is my name?"]
     text = "".join(f"<|im_start|>user\n{turn}<|im_end|>\n<|im_start|>assistant\n" for turn in turns)
     windows = text_windows(demo.tokenizer, text + TEXT * 3, 128, 512)
 
-    def divergence(name, quantize):
-        tensors = dict(parameters)
-        for key, mean in means.items():
-            weights = parameters[key]
-            importance = mx.broadcast_to(mean[..., None, :], weights.shape).flatten(0, -2)
-            rounded = decoded(quantize(weights.flatten(0, -2), importance), FOUR_BITS)
-            tensors[key] = mx.array(rounded).reshape(weights.shape)
-        (folder := tmp_path / name).mkdir()
-        for file in DEMO_FOLDER.glob("*.j*"):
-            (folder / file.name).symlink_to(file)
-        mx.save_safetensors(str(folder / "model.safetensors"), tensors)
-        return measure_quality(qn.load(folder, dtype="float32", speculate=False), windows, demo).kl
+    def divergence(folder):
+        unpacked = qn.convert(folder, f"{folder}-unpacked", bits=None, dtype="float32")
+        return measure_quality(qn.load(unpacked, speculate=False), windows, demo).kl
 
-    plain = divergence("plain", lambda weights, _: mx.quantize(weights, **FOUR_BITS))
-    fitted = divergence("fitted", lambda *problem: fit(*problem, FOUR_BITS, mx.bfloat16))
-    assert fitted < 0.95 * plain
+    sample = calibration.BUILT_IN_TEXT.read_text(encoding="utf-8")[:3000]
+    plain = divergence(qn.convert("demo", tmp_path / "plain"))
+    assert divergence(calibrate("demo", text=sample)) < 0.9 * plain

@@ -8,6 +8,7 @@ from mlx_lm.utils import load_model
 
 import mlx_qnext as qn
 from mlx_qnext.conversion import writer
+from mlx_qnext.conversion.calibration import native
 from tests.support import as_numpy, prefill_then_steps, run, tiny
 
 TOKENS = tiny.TOKENS[:12]
@@ -51,3 +52,21 @@ def decoded(parts, quant):
     packed, scales, biases = parts
     floats = scales.astype(mx.float32), biases.astype(mx.float32)
     return as_numpy(mx.dequantize(packed, *floats, **quant)).astype(np.float64)
+
+
+def correlated(random, count, width):
+    """Inputs whose columns differ in size, and mostly follow a few shared directions."""
+    shared = random.randn(count, 12) @ random.randn(12, width)
+    return (shared + random.randn(count, width)) * random.lognormal(0, 0.5, width)
+
+
+def watch_calibration(monkeypatch):
+    """-> a dict that gets the inputs for which each matrix is rounded, by its name."""
+    seen, round_matrix = {}, native.round_matrix
+
+    def watched(entry, inputs):
+        seen[entry.name] = inputs
+        return round_matrix(entry, inputs)
+
+    monkeypatch.setattr(native, "round_matrix", watched)
+    return seen

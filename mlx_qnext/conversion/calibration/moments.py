@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_qnext.conversion.staging import BadWeights
+
 # An expert's mean starts from this many tokens' worth of the whole layer's.
 PRIOR_TOKENS = 16
 
@@ -38,3 +40,11 @@ class Moments(NamedTuple):
             return self.squares / self.tokens
         layer = self.squares.sum(axis=0) / self.tokens.sum()
         return (self.squares + PRIOR_TOKENS * layer) / (self.tokens[:, None] + PRIOR_TOKENS)
+
+
+def require_finite(name: str, mean: mx.array) -> None:
+    if not mx.isfinite(mean).all():
+        raise BadWeights(
+            f"In calibration, the inputs of {name} were NaN or infinite. "
+            "A tensor before it may be damaged; download the model again."
+        )

@@ -1,106 +1,167 @@
-"""Calibrates on our own graph: each layer is built, run and dropped in turn."""
+"""Calibrates on our own graph: each layer is built, run and dropped in turn.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+The whole text goes through a layer as one batch, and a matrix is rounded when its input arrives.
+So one pass is enough, and every input comes from matrices that are already rounded.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_qnext.checkpoint.builder import Builder
 from mlx_qnext.checkpoint.folder import Checkpoint
-from mlx_qnext.checkpoint.weights import EMBEDDING, LM_HEAD, Weight
-from mlx_qnext.conversion.calibration.moments import Moments
+from mlx_qnext.checkpoint.tensors import Tensors
+from mlx_qnext.checkpoint.weights import EMBEDDING, LM_HEAD
+from mlx_qnext.conversion.calibration.moments import require_finite
+from mlx_qnext.conversion.calibration.rounding import Inputs, round_matrix
+from mlx_qnext.conversion.plan import Entry
 from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.kernels.dispatch import make_kernels
+from mlx_qnext.kernels.dispatch import Kernels, make_kernels
 from mlx_qnext.model.cache import ModelCache
+from mlx_qnext.model.config import LayerConfig, MoeConfig
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.residual import add_residual
 from mlx_qnext.model.stack import Stack, Stage
 
-
-def native_moments(
-    checkpoint: Checkpoint, tokens: mx.array, progress: Callable[[int, int], None]
-) -> dict[str, mx.array]:
-    """tokens [B, T] -> each matrix's mean squared input."""
-    architecture, config = checkpoint.architecture, checkpoint.config
-    builder, table = _RecordingBuilder(checkpoint), checkpoint.weights.pop(EMBEDDING)
-    hidden = [_embed(table, row).astype(builder.dtype) for row in tokens]
-    means: dict[str, mx.array] = {}
-
-    def run(layers: list[list[Stage]], final: Stage) -> None:
-        """Replaces each window's residual [1, T, hidden] with the output of these stages."""
-        builder.finish()
-        stack = Stack(layers, final, config.rope, builder.kernels)
-        for window, x in enumerate(hidden):
-            hidden[window] = stack([x], [0], ModelCache.empty(stack.layout, x.shape[1]), False)[0]
-            mx.eval(hidden[window], builder.moments)
-
-    for index, layer in enumerate(config.layers):
-        progress(index, len(config.layers))
-        builder.read(f"layers.{index}.")
-        run([architecture.build_layer(builder, f"layers.{index}", layer)], Stage(add_residual))
-        means |= builder.take_means()
-        mx.clear_cache()
-    run([], architecture.build_final(builder))
-    for x in hidden:
-        builder.record(EMBEDDING if config.tied_embeddings else LM_HEAD, Moments.of(x))
-    means |= builder.take_means()
-    progress(len(config.layers), len(config.layers))
-    return {architecture.stored_name(name): mean for name, mean in means.items()}
+_REHEARSAL_TOKENS = 16
 
 
-def _embed(table: Weight, tokens: mx.array) -> mx.array:
-    """tokens [T] -> [1, T, hidden], reading only their rows of the table."""
-    ids: list[int] = tokens.tolist()  # type: ignore[assignment]
-    rows = {token: table.rows(token, token + 1).dense() for token in set(ids)}
-    embedded = mx.concatenate([rows[token] for token in ids])[None]
-    mx.eval(embedded)
-    return embedded
+class LayerRounder:
+    """Rounds `targets`, by their converted names: a step for each layer, then one for the head."""
+
+    def __init__(self, checkpoint: Checkpoint, targets: Mapping[str, Entry]) -> None:
+        self._checkpoint, self._kernels = checkpoint, make_kernels()
+        names = {name: checkpoint.architecture.stored_name(name) for name in checkpoint.weights}
+        self._targets = {name: targets[new] for name, new in names.items() if new in targets}
+        self._rehearsed: list[LayerConfig] = []
+        self.steps = len(checkpoint.config.layers) + 1
+
+    def embed(self, tokens: mx.array) -> mx.array:
+        """tokens [B, T] -> [B, T, hidden], reading only their rows of the table."""
+        table = self._checkpoint.weights[EMBEDDING]
+        ids, places = np.unique(np.array(tokens), return_inverse=True)
+        rows = mx.concatenate([table.rows(token, token + 1).dense() for token in ids.tolist()])
+        embedded = rows.astype(_running_type(self._checkpoint))[mx.array(places)]
+        mx.eval(embedded)
+        return embedded
+
+    def step(self, index: int, hidden: mx.array) -> tuple[Tensors, mx.array]:
+        """hidden [B, T, hidden] -> the step's rounded tensors, and the next step's input."""
+        checkpoint, config = self._checkpoint, self._checkpoint.config
+        builder = _RoundingBuilder(checkpoint, self._kernels, self._targets)
+        if index == len(config.layers):
+            hidden = builder.run([], checkpoint.architecture.build_final(builder), hidden)
+            if head := self._targets.get(EMBEDDING if config.tied_embeddings else LM_HEAD):
+                builder.rounded(head, hidden, lambda: Inputs([hidden.flatten(0, 1)]))
+            return builder.results, hidden
+        if self._kernels.runner and config.layers[index] not in self._rehearsed:
+            self._rehearse(index, hidden[:1, :_REHEARSAL_TOKENS])
+        return builder.results, builder.run_layer(index, hidden)
+
+    def _rehearse(self, index: int, hidden: mx.array) -> None:
+        """A kernel's first call is checked against its reference, which is costly on all tokens."""
+        spare = replace(self._checkpoint, weights=copy.copy(self._checkpoint.weights))
+        _RoundingBuilder(spare, self._kernels, {}).run_layer(index, hidden)
+        self._rehearsed.append(spare.config.layers[index])
+
+
+def _running_type(checkpoint: Checkpoint) -> mx.Dtype:
+    return checkpoint.weights.dtype if gpu_backend() else mx.float32  # A CPU is slow in the others.
 
 
 @dataclass(frozen=True)
-class _RecordingLinear(Linear):
-    record: Callable[[Moments], None] = field(kw_only=True)
+class _RoundingLinear(Linear):
+    """Multiplies by `entry` as it is rounded for the input. Its own `arrays` are never read."""
+
+    builder: "_RoundingBuilder" = field(kw_only=True)
+    entry: Entry = field(kw_only=True)
+    kept_rows: mx.array | None = field(kw_only=True, default=None)
 
     def __call__(self, x: mx.array) -> mx.array:
-        self.record(Moments.of(x))
-        return super().__call__(x)
+        return self._rounded(x, lambda: Inputs([x.flatten(0, -2)]))(x)
 
     def for_experts(self, x: mx.array, experts: mx.array, rows: mx.array | None) -> mx.array:
-        inputs = x if rows is None else x[rows]
-        self.record(Moments.of_experts(inputs, experts, len(self.arrays[0])))
-        return super().for_experts(x, experts, rows)
+        def inputs() -> Inputs:
+            chosen, each = np.array(experts), x.flatten(0, -2)
+            if rows is not None:
+                each = each[rows[mx.argsort(experts)]]
+            counts = np.bincount(chosen, minlength=self.entry.shape[0])
+            runs = pairwise([0, *np.cumsum(counts).tolist()])
+            is_own = self.entry.name.endswith("down_proj.weight")
+            return Inputs([each[a:b] for a, b in runs], None if is_own else self.builder.top)
+
+        return self._rounded(x, inputs).for_experts(x, experts, rows)
+
+    def take_rows(self, rows: mx.array) -> Linear:
+        taken = super().take_rows(rows)
+        assert isinstance(taken, _RoundingLinear)
+        return replace(taken, kept_rows=rows if self.kept_rows is None else self.kept_rows[rows])
+
+    def _rounded(self, x: mx.array, inputs: Callable[[], Inputs]) -> Linear:
+        packed, *grid = self.builder.rounded(self.entry, x, inputs)
+        matrix = Linear((packed, *(a.astype(x.dtype) for a in grid)), self.entry.quant).dense()
+        matrix = matrix if self.kept_rows is None else matrix[self.kept_rows]
+        return Linear((matrix,), bias=self.bias)
 
 
-class _RecordingBuilder(Builder):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        weights, kernels = checkpoint.weights, make_kernels()
-        dtype = weights.dtype if gpu_backend() else mx.float32  # A CPU is fast only in float32.
-        super().__init__(checkpoint.config, weights, checkpoint.identity, kernels, dtype)
-        self.moments: dict[str, Moments] = {}
+class _RoundingBuilder(Builder):
+    """Builds and runs one step. `results` gets the tensors of the targets that it rounds."""
 
-    def record(self, name: str, moments: Moments) -> None:
-        self.moments[name] = moments.plus(self.moments.get(name))
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, targets: dict[str, Entry]) -> None:
+        config, dtype = checkpoint.config, _running_type(checkpoint)
+        super().__init__(config, checkpoint.weights, checkpoint.identity, kernels, dtype)
+        self._architecture, self._targets = checkpoint.architecture, targets
+        self._last: tuple[mx.array, Inputs] | None = None  # Neighbours often read the same input.
+        self.top: int | None = None  # The experts that each token goes to.
+        self.results: Tensors = {}
 
-    def take_means(self) -> dict[str, mx.array]:
-        means = {name: moments.mean() for name, moments in self.moments.items()}
-        self.moments.clear()
-        mx.eval(means)
-        return means
+    def run_layer(self, index: int, hidden: mx.array) -> mx.array:
+        layer = self.config.layers[index]
+        self.top = layer.mlp.routing.top if isinstance(layer.mlp, MoeConfig) else None
+        stages = self._architecture.build_layer(self, f"layers.{index}", layer)
+        return self.run([stages], Stage(add_residual), hidden)
+
+    def run(self, layers: list[list[Stage]], final: Stage, hidden: mx.array) -> mx.array:
+        self.finish()
+        stack = Stack(layers, final, self.config.rope, self.kernels)
+        count, length, _ = hidden.shape
+        cache = ModelCache.join([ModelCache.empty(stack.layout, length) for _ in range(count)])
+        output = stack([hidden], [0] * count, cache, False)[0]
+        self._last = None
+        mx.eval(output)
+        return output
+
+    def rounded(self, entry: Entry, x: mx.array, inputs: Callable[[], Inputs]) -> list[mx.array]:
+        """`entry`'s tensors, rounded on its first use. `inputs` describes `x`."""
+        if entry.name not in self.results:
+            if self._last is None or self._last[0] is not x:
+                self._last = None  # Frees the earlier moments first.
+                mx.eval(x)
+                mx.clear_cache()
+                self._last = x, inputs()
+                require_finite(entry.name, self._last[1].importance)
+            self.results.update(zip(entry.outputs, round_matrix(entry, self._last[1]), strict=True))
+        return [self.results[name] for name in entry.outputs]
 
     def take(self, name: str) -> Linear:
         stored = self.weights.pop(name).whole()
-        # A CPU's quantized matmuls are many times slower than its float32 ones.
-        return stored if gpu_backend() else Linear((stored.dense(),))
+        if name not in self._targets:
+            # Read first, as macOS aborts GPU work that waits long for a disk.
+            mx.eval(stored.arrays, stored.lora.arrays if stored.lora else ())
+            if gpu_backend():
+                return stored
+        return Linear((stored.dense(),))  # A CPU's quantized matmuls are many times slower.
 
     def matrix(self, name: str) -> Linear:
-        plain = super().matrix(name)
-        record = partial(self.record, f"{name}.weight")
-        return _RecordingLinear(
-            plain.arrays, plain.quant, plain.bias, lora=plain.lora, record=record
-        )
+        plain, entry = super().matrix(name), self._targets.get(f"{name}.weight")
+        if entry is None:
+            return plain
+        return _RoundingLinear(plain.arrays, bias=plain.bias, builder=self, entry=entry)
 
     def merge(self, linears: list[Linear]) -> Projection:
-        """The matrices are not merged, so that each records under its own name."""
-        self.pending += [array for linear in linears for array in linear.arrays]
+        """The matrices are not merged, so that each is rounded under its own name."""
         return Projection(tuple(linears))
