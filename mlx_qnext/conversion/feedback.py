@@ -73,7 +73,8 @@ class Feedback:
         # Columns become rows, so that taking one is a view and launches nothing.
         columns, *grids = (mx.contiguous(x.swapaxes(1, 2)) for x in (weights, scales, biases))
         top = mx.array(2 ** quant["bits"] - 1, mx.float32)
-        errors, codes = mx.zeros((count, 0, height)), []
+        errors = mx.zeros((count, 0, height))
+        codes: list[mx.array] = []
         for start, panel in reversed(list(zip(range(0, width, _PANEL), self.panels, strict=True))):
             span = slice(start, start + (size := panel.shape[2]))
             exact = columns[stack, self.order[:, span]].astype(mx.float32)
@@ -101,13 +102,13 @@ def _round_block(
     """wanted [G, B, R] and shares [G, B, B] -> codes and errors.
 
     `known` has the exact weights, scales and biases, shaped as `wanted`. A column passes nothing
-    to itself or to those before it in time, so `wanted` ends with what each was rounded from.
+    to itself or to those already rounded, so `wanted` ends with what each was rounded from.
     """
     step = _fused_step if gpu_backend() else _step
     views = [mx.split(x, _BLOCK, axis=1) for x in (shares[..., None], *known)]
     for n in range(_BLOCK - 1, 0, -1):
-        share, *column = (x[n] for x in views)
-        wanted = step(wanted, share.squeeze(1), wanted[:, n : n + 1], *column, top)
+        share, weight, scale, bias = (x[n] for x in views)
+        wanted = step(wanted, share.squeeze(1), wanted[:, n : n + 1], weight, scale, bias, top)
     exact, scales, biases = known
     codes = nearest_codes(wanted, scales, biases, top)
     return codes.astype(mx.uint8), exact - (codes * scales + biases)
