@@ -105,7 +105,8 @@ def test_experts_that_the_kernels_cannot_read_are_not_fused():
 @pytest.mark.lengthy
 def test_a_converted_model_gives_the_same_logits_with_fused_experts(tmp_path):
     config = tiny.CONFIGS["next"] | {"shared_expert_intermediate_size": 64}
-    folder = tiny.write(tmp_path, config, random_tensors(config))
+    tensors = {name: as_numpy(x) for name, x in random_tensors(config).items()}
+    folder = tiny.write(tmp_path, config, tensors)
     folder = qn.convert(folder, tmp_path / "out", recipe="mixed_4_8")
     model, pieces = build(folder, RUNNER), prefill_then_steps(tiny.TOKENS[:7], first=5)
     model.kernels.tuner = Prefers("fused")
