@@ -65,13 +65,14 @@ class Run:
         return [*GREEDY, "--max-tokens", "10" if self.is_small else "64"]
 
     def convert(self) -> str:
-        self._command("convert", self.model, self.converted)
+        flags = ["--dtype", "float32"] if self.is_small else []  # A CPU is slow in 16 bits.
+        self._command("convert", self.model, self.converted, *flags)
         size = sum(file.stat().st_size for file in self.converted.glob("*.safetensors"))
         return f"{size / 1e6:,.0f} MB in 4 bits"
 
     def transformers(self) -> str:
         folder = locate(self.model)
-        tokens = Tokenizer.from_folder(folder).encode_prompt(TEXT)[: 20 if self.is_small else None]
+        tokens = Tokenizer.from_folder(folder).encode_prompt(TEXT)[: 12 if self.is_small else None]
         expected = _log_softmax(_in_new_process(their_logits, folder, tokens))
         cases = [(folder, "float32"), (folder, None), (self.converted, None)]
         kls = {}
@@ -150,7 +151,10 @@ def their_logits(folder: Path, tokens: list[int]) -> np.ndarray:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    require(not loading["missing_keys"], f"transformers lacks {loading['missing_keys']}")
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0, -COMPARED:].numpy()
 
@@ -208,6 +212,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         # The user's saved chats stay as they are, and some GPUs would round float32's products.
         os.environ |= {"XDG_STATE_HOME": scratch, "MLX_ENABLE_TF32": "0"}
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
         run = Run(given.model, Path(scratch, "converted"), given.report, given.small)
         for step in (run.convert, run.transformers, run.doctor, run.chat, run.serve, run.bench):
             passed, row = _row(step, given.report)

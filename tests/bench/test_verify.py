@@ -147,4 +147,5 @@ def test_it_needs_a_model(capsys):
 )
 def test_trained_weights(planted, report, monkeypatch, pattern, change, verdict):
     monkeypatch.setattr(verify, "TEXT", verify.TEXT.partition(". ")[0])  # A CPU is slow.
-    assert report(planted(SMOL, pattern, change))["verdict"].startswith(verdict)
+    lines = report(planted(SMOL, pattern, change), "--dtype", "float32")
+    assert lines["verdict"].startswith(verdict) and kl(lines) < verify.MAX_KL
