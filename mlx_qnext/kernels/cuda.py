@@ -29,7 +29,7 @@ _TYPES = {
 }
 
 Arrays = tuple[tuple[str, mx.Dtype], ...]
-Template = tuple[tuple[str, str], ...]
+Template = tuple[tuple[str, int | bool | mx.Dtype], ...]
 
 
 def run_on_cuda(launch: Launch) -> list[mx.array]:
@@ -40,7 +40,7 @@ def run_on_cuda(launch: Launch) -> list[mx.array]:
         launch.source,
         tuple((name, x.dtype) for name, x in launch.inputs.items()),
         tuple((name, dtype) for name, (_, dtype) in launch.outputs.items()),
-        tuple((name, _spelled(value)) for name, value in launch.template.items()),
+        tuple(launch.template.items()),
         len(launch.numbers),
     )
     sizes = [launch.inputs[each].shape[axis] for each, axis in _sizes_read(launch.source)]
@@ -74,8 +74,8 @@ def _program(body: str, inputs: Arrays, outputs: Arrays, template: Template, num
         parameters.append(f"int {name}_size_{axis}")
         body = body.replace(f"{name}_shape[{axis}]", f"{name}_size_{axis}")
     constants = "".join(
-        f"{'using' if value in _TYPES.values() else 'constexpr auto'} {name} = {value};\n"
-        for name, value in template
+        f"{'using' if type(x) is mx.Dtype else 'constexpr auto'} {name} = {_spelled(x)};\n"
+        for name, x in template
     )
     if names := [f"number_{n}" for n in range(numbers)]:
         parameters += [f"uint {name}" for name in names]

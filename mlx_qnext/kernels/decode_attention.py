@@ -42,7 +42,7 @@ _FEWEST_PARTS = 16  # For one token, so that one long sequence does not hold up 
 _MOST_PARTS = 128
 
 # The sizes at which our kernels race MLX's attention. Each stands for the sizes around it.
-_ROWS, _TOKENS, _CONTEXTS = (1, 4), (1, 4, 8), (2048, 16384)
+_ROWS, _TOKENS, _CONTEXTS = (1, 8), (1, 4, 8), (2048, 16384)
 _LONG_CONTEXT = 8192
 _RACE_BYTES = 2**26  # The most in each of a race's two buffers.
 

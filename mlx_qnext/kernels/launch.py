@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Generic, NamedTuple, ParamSpec
 
@@ -53,11 +53,11 @@ class Launch:
         numbers = {"numbers": mx.array(list(self.numbers), mx.uint32)} if self.numbers else {}
         return self.inputs | numbers
 
-    @cached_property
+    @property
     def variant(self) -> Hashable:
         """What Metal compiles separately. Inputs of under 8 elements change address space."""
-        inputs = tuple((x.dtype, x.size < 8) for x in self.inputs.values())
-        return self.name, self.header, tuple(map(str, self.template.values())), inputs
+        inputs = tuple([(x.dtype, x.size < 8) for x in self.inputs.values()])
+        return self.name, self.header, tuple(self.template.values()), inputs
 
 
 Runner = Callable[[Launch], list[mx.array]]
