@@ -1,8 +1,10 @@
 #!/bin/sh
-# Usage: setup.sh VENV [EXTRAS]. Makes the environment and installs this checkout into it, once.
+# Usage: setup.sh VENV [EXTRAS [oldest]]. Makes the environment and installs this checkout into it,
+# once. With `oldest`, each dependency is installed at exactly the minimum that it is declared with.
 set -eu
 venv=$1
 extras=${2:-}
+versions=${3:-}
 stamp="$venv/installed-$extras"
 
 # An Intel build of Python runs on Apple silicon, but MLX has no package for it.
@@ -46,6 +48,16 @@ fi
 
 if [ ! -f "$stamp" ] || [ -n "$(find pyproject.toml -newer "$stamp")" ]; then
     echo "Installing into $venv; this takes a minute the first time" >&2
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -e ".${extras:+[$extras]}" >&2
+    package=".${extras:+[$extras]}"
+    if [ "$versions" = oldest ]; then
+        "$venv/bin/python" -c 'import tomllib
+for line in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
+    print(line.replace(">=", "==", 1))' >"$venv/oldest.txt"
+        # pip takes a minute or more to find the releases that go with old ones.
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv >&2
+        "$venv/bin/uv" pip install --quiet --python "$venv" -e "$package" -r "$venv/oldest.txt"
+    else
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check -e "$package" >&2
+    fi
     touch "$stamp"
 fi

@@ -14,7 +14,7 @@ from pathlib import Path
 from mlx_qnext.checkpoint.lora import open_adapter
 from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.conversion import card
-from mlx_qnext.conversion.calibration import importances
+from mlx_qnext.conversion.calibration import Calibration
 from mlx_qnext.conversion.plan import make_plan
 from mlx_qnext.conversion.recipes import Recipe, best_first, requested_recipe
 from mlx_qnext.conversion.source import ConversionSource
@@ -23,7 +23,7 @@ from mlx_qnext.conversion.upload import require_uploadable, upload_folder
 from mlx_qnext.conversion.writer import write_tensors
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import PathLike, checked_dtype
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.util.files import flush_to_disk, read_user_text, user_path
 from mlx_qnext.util.numbers import parse_size, shortfall_texts, size_text
 from mlx_qnext.version import __version__
@@ -31,6 +31,7 @@ from mlx_qnext.version import __version__
 Progress = Callable[[int, int], None]
 
 _FIT_CONTEXT = 8192
+_CALIBRATION_FOLDER = ".calibration"
 _COPIED = re.compile(
     r"(tokenizer|chat_template\.|LICENSE).*|merges\.txt"
     r"|(vocab|special_tokens_map|added_tokens|generation_config|.*processor_config)\.json"
@@ -64,7 +65,8 @@ def convert(
     if progress and not callable(progress):
         raise QNextError(f"progress cannot be {progress!r}. Pass a function of two numbers.")
     conversion = Conversion(source, dest, wanted, fit, dtype, calibrate, stream, adapter, upload)
-    return conversion.run(progress or (lambda done, total: None))
+    with explaining_watchdog():
+        return conversion.run(progress or (lambda done, total: None))
 
 
 class Conversion:
@@ -92,7 +94,7 @@ class Conversion:
             raise QNextError("calibrate fits affine quantization. Give bits, or leave it out.")
         budget = None if fit is None else parse_size("fit", fit)
         self._calibrate = bool(calibrate)
-        self._text = None if isinstance(calibrate, bool | None) else read_user_text(calibrate)
+        text = None if isinstance(calibrate, bool | None) else read_user_text(calibrate)
         self.destination = user_path(dest).resolve()
         require_free(self.destination)
         self._upload = upload
@@ -110,14 +112,17 @@ class Conversion:
         self.size = sum(entry.nbytes for entry in self._entries)
         self._plan.entries.clear()  # So that each source tensor is freed once it is written.
         self._check()
+        self._calibration = Calibration(self._source, text) if calibrate else None
+        # Our graph's calibration keeps what it has rounded on disk, until that is written.
+        self._room = self.size * (2 if calibrate and not self.fallback else 1)
 
     def _disk_needed(self) -> int:
-        """The output's size, plus that of the most streamed shards that are on disk at once."""
+        """The output's room, plus the size of the most streamed shards that are on disk at once."""
         if (remote := self._source.remote) is None:
-            return self.size
+            return self._room
         uses = [entry.files for entry in self._entries]
         spans = {x: [n for n, files in enumerate(uses) if x in files] for x in remote.sizes}
-        return self.size + max(
+        return self._room + max(
             sum(remote.sizes[file] for file, at in spans.items() if at and at[0] <= n <= at[-1])
             for n in range(len(uses))
         )
@@ -133,7 +138,7 @@ class Conversion:
             ("recipe", self._method()),
             *((f"  {kind}", size_text(size)) for kind, size in sizes.most_common()),
             ("size", size_text(self.size)),
-            ("disk needed", size_text(self.size + (sum(remote.sizes.values()) if remote else 0))),
+            ("disk needed", size_text(self._room + (sum(remote.sizes.values()) if remote else 0))),
             *([("  with --stream", size_text(self._disk_needed()))] if remote else []),
             ("disk free", size_text(free_space(self.destination))),
         ]
@@ -150,13 +155,15 @@ class Conversion:
             )
         method = self._method()
         source, staging = self._source, Staging(self.destination, self._identity())
-        if self._calibrate:
-            seen = importances(source.folder, source.settings, self._text, progress, source.adapter)
-            self._entries = deque(replace(e, importance=seen.get(e.name)) for e in self._entries)
         with staging.opened():
+            scratch = staging.folder / _CALIBRATION_FOLDER
+            if self._calibration:
+                self._entries = deque(self._calibration.apply(self._entries, scratch, progress))
             release = source.remote.keep_only if source.remote else lambda files: None
             write_tensors(self._entries, staging, progress, release)
             self._write_small_files(staging.folder, method)
+            if self._calibration:
+                shutil.rmtree(scratch)
         if self._upload is not None:
             upload_folder(self.destination, self._upload)
         return self.destination
@@ -201,7 +208,8 @@ class Conversion:
         """A digest of everything that the output depends on."""
         source, outputs = self._source, [repr(entry.outputs) for entry in self._entries]
         versions = [__version__, source.version(), source.adapter and source.adapter.version()]
-        facts = [*versions, self._config, outputs, self._calibrate, self._text]
+        text = self._calibration and self._calibration.text
+        facts = [*versions, self._config, outputs, self._calibrate, text]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def _write_small_files(self, folder: Path, method: str) -> None:
