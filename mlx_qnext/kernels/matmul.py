@@ -44,15 +44,12 @@ class QuantConfig(TypedDict):
     mode: str
 
 
-def mlx_matmul(
-    x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig, transpose: bool = True
-) -> mx.array:
-    """MLX's own matmul of x with a quantized matrix, by default with its transpose."""
+def mlx_matmul(x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> mx.array:
+    """MLX's own matmul of x with a quantized matrix's transpose."""
     # On CUDA, MLX 0.32.5 refuses some batched shapes, and gets rows of a single group wrong.
     if (matrix[0].ndim > 2 or matrix[1].shape[-1] == 1) and gpu_backend() == "cuda":
-        dense = mx.dequantize(*matrix, **quant)  # type: ignore[arg-type]
-        return x @ (dense.swapaxes(-1, -2) if transpose else dense)
-    return mx.quantized_matmul(x, *matrix, transpose=transpose, **quant)  # type: ignore[arg-type, misc]
+        return x @ mx.dequantize(*matrix, **quant).swapaxes(-1, -2)  # type: ignore[arg-type]
+    return mx.quantized_matmul(x, *matrix, **quant)  # type: ignore[arg-type, misc]
 
 
 def has_kernels(quant: QuantConfig) -> bool:

@@ -75,8 +75,6 @@ def test_on_cuda_the_matmuls_that_mlx_gets_wrong_are_dequantized(monkeypatch):
     monkeypatch.setattr(matmul, "gpu_backend", lambda: "cuda")
     monkeypatch.setattr(mx, "quantized_matmul", lambda *_, **__: pytest.fail("It was called."))
     assert_close(matmul.mlx_matmul(x, matrix, quant), expected)
-    back = matmul.mlx_matmul(mx.array(expected), matrix, quant, transpose=False)
-    assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))
 
 
 class TraceableKernels(Kernels):
