@@ -49,7 +49,7 @@ def mlx_matmul(x: mx.array, matrix: Sequence[mx.array], quant: QuantConfig) -> m
     # On CUDA, MLX 0.32.5 refuses some batched shapes, and gets rows of a single group wrong.
     if (matrix[0].ndim > 2 or matrix[1].shape[-1] == 1) and gpu_backend() == "cuda":
         return x @ mx.dequantize(*matrix, **quant).swapaxes(-1, -2)  # type: ignore[arg-type]
-    return mx.quantized_matmul(x, *matrix, **quant)  # type: ignore[arg-type, misc]
+    return mx.quantized_matmul(x, *matrix, **quant)  # type: ignore[arg-type]
 
 
 def has_kernels(quant: QuantConfig) -> bool:
