@@ -27,6 +27,18 @@ METAL_FUNC float qn_unit_scale(float squares) {
   return metal::precise::rsqrt(squares + 1e-6f);
 }
 
+// The sum over each run of eight lanes.
+METAL_FUNC float qn_sum_of_eight(float x) {
+  x += simd_shuffle_xor(x, ushort(1));
+  x += simd_shuffle_xor(x, ushort(2));
+  return x + simd_shuffle_xor(x, ushort(4));
+}
+
+// Whether a value comes before another in a ranking, where the lower place wins a tie.
+METAL_FUNC bool qn_outranks(float value, uint place, float other, uint other_place) {
+  return value > other || (value == other && place < other_place);
+}
+
 // Neighbouring elements, for reading in one access.
 template <typename T, uint COUNT>
 struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) qn_pack {

@@ -16,6 +16,7 @@ from mlx_qnext.cluster.ranks import IDLE_SECONDS, Command, Rank
 from mlx_qnext.engine.footprint import Footprint
 from mlx_qnext.engine.process import clean_up_at_thread_exit
 from mlx_qnext.errors import QNextError
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import ForwardBatch, ForwardOutput
 from mlx_qnext.model.kv_cache import KVCache
 from mlx_qnext.model.linear import Linear
@@ -131,6 +132,7 @@ class SplitModel:
     def __init__(self, rank: Rank, driver: Driver, embedding: Embedding, lm_head: Linear) -> None:
         self.vocab_size, self.recurrent = rank.config.vocab_size, bool(driver.needs.fixed_state)
         self.context_length: int | None = rank.config.context_length
+        self.kernels = Kernels(runner=None)  # For the sampler. The ranks have their own.
         self.driver, self._embedding, self._lm_head = driver, embedding, lm_head
 
     def new_cache(self, capacity: int = 0) -> SplitCache:

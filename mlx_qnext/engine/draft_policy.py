@@ -1,25 +1,42 @@
-"""Picks the drafter and the draft length that have been giving the most tokens per second."""
+"""Picks the drafters and the draft length that have been giving the most tokens per second.
 
-from collections import defaultdict, deque
-from collections.abc import Mapping
+A step's cost is kept as a multiple of a plain step's, apart for each drafter, length, size of batch
+and size of context. Costs depend on the machine and the model, so the autotuner stores them.
+Acceptance depends on the text, so it is only a running estimate.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+
+from mlx_qnext.kernels.autotune import Autotuner
 
 Choice = tuple[str, int]  # A drafter's name, and a draft length.
+Offers = Sequence[Mapping[str, int]]  # For each sequence, what its drafters could give now.
 
+_LENGTHS = (1, 2, 3, 5, 7, 11, 15)  # Each is traced and timed apart, so there are few.
 _SAMPLES, _ENOUGH_SAMPLES = 7, 3
-_SLOW_AT_FIRST = 2  # Steps of a new length that are not timed: one checks kernels, and one traces.
-_GUESSED_COST = 0.15  # In plain steps, for each draft beyond the lengths that have been timed.
+_SLOW_AT_FIRST = 2  # Steps of a new shape that are not timed: one is uncompiled, and one traces.
+# In plain steps, for each draft past the lengths that are timed. It is low, so that they get tried.
+_GUESSED_COST = 0.04
 _MARGIN = 1.05  # Drafting must be this much faster than plain decoding.
 _FADING = 0.95  # The weight that earlier acceptance keeps after each step.
-_PATIENCE = (8, 256)  # The least and most tokens before an unused drafter is tried again.
+_PATIENCE = (8, 512)  # The least and most steps before an unused drafter is tried again.
 _LONGEST_TRY = 4  # Steps in such a retry. A single one is slower than usual, and would mislead.
-_RETIME_EVERY = 2048  # Tokens, since costs move with the context and the chip's temperature.
+_RETIME_EVERY = 1024  # Steps, since costs move with the chip's temperature.
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """One step's drafts. Its cost is put down to `lead`, the dearest drafter, at the full length."""
+
+    lead: Choice
+    choices: Sequence[Choice | None]  # For each sequence.
 
 
 @dataclass
 class _DrafterStats:
-    """Running estimates of one drafter's acceptance rate, and of its cost at each draft length.
+    """Running estimate of one drafter's acceptance rate, and when to try it again.
 
     The prior is optimistic and weak, so that a new drafter gets tried.
     """
@@ -29,24 +46,13 @@ class _DrafterStats:
     idle: int = 0
     patience: int = _PATIENCE[0]
     savings: list[float] = field(default_factory=list)  # Of each step in the present retry.
-    steps: dict[int, int] = field(default_factory=lambda: defaultdict(int))
-    seconds: dict[int, deque[float]] = field(default_factory=dict)
-
-    @property
-    def timed(self) -> list[int]:
-        """The lengths with enough timings. A single one may include compiling a kernel."""
-        return [length for length, times in self.seconds.items() if len(times) >= _ENOUGH_SAMPLES]
-
-    def cost(self, length: int, plain: float) -> float:
-        timed = max((d for d in self.timed if d <= length), default=0)
-        known = _lower_quartile(self.seconds[timed]) if timed else plain
-        return known + (length - timed) * _GUESSED_COST * plain
 
     def tokens(self, length: int) -> float:
-        return sum((self.accepted / self.tried) ** n for n in range(length + 1))
+        rate = min(self.accepted / self.tried, 0.999)
+        return (1 - rate ** (length + 1)) / (1 - rate)
 
     def learn(self, accepted: int, tried: int, saved: float) -> None:
-        """`saved` is the time that plain steps would have taken, less this step's time."""
+        """`saved` is how many plain steps' time this step has saved."""
         self.accepted = self.accepted * _FADING + accepted
         self.tried = self.tried * _FADING + tried
         if self.idle > self.patience:  # This step was a retry, and was not chosen on merit.
@@ -58,69 +64,140 @@ class _DrafterStats:
         self.idle, self.savings = 0, []
 
 
-def _lower_quartile(times: deque[float]) -> float:
-    """Not the median: early steps are often slow, and a slow length is seldom timed again."""
-    return sorted(times)[len(times) // 4]
-
-
 class DraftPolicy:
-    """One engine has one policy, so what it learns about the machine outlives each request."""
+    """One engine has one policy. With a `tuner`, its costs are stored under the name `job`."""
 
-    def __init__(self) -> None:
+    def __init__(self, tuner: Autotuner | None = None, job: str = "") -> None:
+        self._tuner, self._job = tuner, job
         self._stats: dict[str, _DrafterStats] = defaultdict(_DrafterStats)
-        self._plain: deque[float] = deque(maxlen=_SAMPLES)
-        self._tokens = self._context = 0
+        self._plain: dict[int, deque[float]] = defaultdict(_samples)  # Seconds, by batch size.
+        self._costs: dict[str, deque[float]] = defaultdict(_samples)
+        self._runs: Counter[tuple[int, Choice]] = Counter()
+        self._steps = self._context = 0
+        stored = tuner.recall(job) if tuner else None
+        for key, cost in stored.items() if isinstance(stored, dict) else ():
+            if isinstance(cost, float) and cost > 0:
+                self._costs[key].extend([cost] * _ENOUGH_SAMPLES)
+        self._stored = set(self._costs)
 
-    def choose(self, offers: Mapping[str, int], context: int) -> Choice | None:
-        """`offers` is the most that each drafter could give now."""
-        if self._tokens >= _RETIME_EVERY or abs(context - self._context) > 4 * _RETIME_EVERY:
-            self._forget_times(context)
-        if len(self._plain) < _ENOUGH_SAMPLES:
+    def choose(self, offers: Offers, context: int) -> DraftPlan | None:
+        """Each sequence's offers come cheapest first."""
+        context = max(context, 2048).bit_length() // 2  # One timing serves a factor of four.
+        if self._steps >= _RETIME_EVERY or context != self._context:
+            self._retime(context)
+        if len(self._plain[len(offers)]) < _ENOUGH_SAMPLES:
             return None
-        plain = _lower_quartile(self._plain)
-        best, best_gain, retry = None, 0.0, None
-        for name, most in offers.items():
+        best, best_gain, retry = None, _MARGIN, None
+        for name in dict.fromkeys(name for row in offers for name in row):
+            gain, plan = max(self._gains(offers, name), key=lambda pair: pair[0])
+            if gain > best_gain:
+                best, best_gain = plan, gain
             stats = self._stats[name]
-            # At most one longer than has been timed, so that a bad guess costs little.
-            for length in range(1, min(most, max(stats.timed, default=0) + 1) + 1):
-                if (gain := stats.tokens(length) * plain / stats.cost(length, plain)) > best_gain:
-                    best, best_gain = (name, length), gain
-            stats.idle += bool(most)
-            if most and stats.idle > stats.patience:
+            stats.idle += 1
+            if stats.idle > stats.patience:
                 retry = name
         if retry:
-            return retry, min(best[1], offers[retry]) if best else 1
-        return best if best_gain > _MARGIN else None
+            most = max(row.get(retry, 0) for row in offers)
+            length = min(best.lead[1], most) if best else 1
+            return _plan(offers, retry, length, lambda name, length: name == retry)
+        return best
 
-    def stepped(self, seconds: float) -> None:
-        self._plain.append(seconds)
-        self._tokens += 1
+    def stepped(self, seconds: float, rows: int = 1) -> None:
+        self._plain[rows].append(seconds)
+        self._steps += 1
 
     def missed(self, name: str) -> None:
         """A drafter was chosen, and then had nothing for the token that came."""
         self._stats[name].learn(accepted=0, tried=1, saved=0)
 
-    def verified(self, choice: Choice, accepted: int, seconds: float) -> None:
-        stats, length = self._stats[choice[0]], choice[1]
-        saved = (accepted + 1) * median(self._plain or [0]) - seconds
-        stats.learn(accepted, min(accepted + 1, length), saved)
-        stats.steps[length] += 1
-        if stats.steps[length] > _SLOW_AT_FIRST:
-            stats.seconds.setdefault(length, deque(maxlen=_SAMPLES)).append(seconds)
-        self._tokens += accepted + 1
+    def verified(self, plan: DraftPlan, accepted: Sequence[int], seconds: float) -> None:
+        rows = len(accepted)
+        cost = seconds / _lower_quartile(self._plain[rows])
+        right: Counter[str] = Counter()
+        tried: Counter[str] = Counter()
+        for choice, count in zip(plan.choices, accepted, strict=True):
+            if choice:
+                right[choice[0]] += count
+                tried[choice[0]] += min(count + 1, choice[1])
+        for name in tried:
+            self._stats[name].learn(right[name], tried[name], 1 + sum(accepted) / rows - cost)
+        self._runs[rows, plan.lead] += 1
+        if self._runs[rows, plan.lead] > _SLOW_AT_FIRST:
+            self._costs[self._key(rows, *plan.lead)].append(cost)
+        self._steps += 1
 
-    def _forget_times(self, context: int) -> None:
+    def save(self) -> None:
+        """Store the costs, if a new one is known. This writes a file, so call it between replies."""
+        timed = {key: x for key, x in self._costs.items() if len(x) >= _ENOUGH_SAMPLES}
+        if self._tuner and not timed.keys() <= self._stored:
+            self._stored |= timed.keys()
+            known = {
+                key: _lower_quartile(x) for key, x in self._costs.items() if key in self._stored
+            }
+            self._tuner.remember(self._job, known)
+
+    def _gains(self, offers: Offers, lead: str) -> Iterator[tuple[float, DraftPlan]]:
+        """Up to the first length that is not timed, so that a bad guess costs little."""
+        most, cost, shorter = max(row.get(lead, 0) for row in offers), 1.0, 0
+        for length in (length for length in _LENGTHS if length <= most):
+            samples = self._costs.get(self._key(len(offers), lead, length), ())
+            is_timed = len(samples) >= _ENOUGH_SAMPLES
+            guess = cost + (length - shorter) * _GUESSED_COST
+            cost, shorter = _lower_quartile(samples) if is_timed else guess, length
+            plan = _plan(offers, lead, length, self._tokens)
+            tokens = sum(self._tokens(*choice) if choice else 1 for choice in plan.choices)
+            yield tokens / len(offers) / cost, plan
+            if not is_timed:
+                return
+
+    def _tokens(self, name: str, length: int) -> float:
+        return self._stats[name].tokens(length)
+
+    def _key(self, rows: int, name: str, length: int) -> str:
+        return f"{name}, {length} drafts, batch {(rows - 1).bit_length()}, context {self._context}"
+
+    def _retime(self, context: int) -> None:
+        """Each cost loses its worst samples, so that one more step with it must confirm it."""
         self._plain.clear()
-        for stats in self._stats.values():
-            stats.seconds.clear()
-        self._tokens, self._context = 0, context
+        if self._steps >= _RETIME_EVERY:
+            for key, samples in self._costs.items():
+                self._costs[key] = _samples(sorted(samples)[: _ENOUGH_SAMPLES - 1])
+        self._steps, self._context = 0, context
 
 
 class FixedLength(DraftPolicy):
+    """Each sequence uses the first drafter that has an offer."""
+
     def __init__(self, length: int) -> None:
         super().__init__()
         self._length = length
 
-    def choose(self, offers: Mapping[str, int], context: int) -> Choice | None:
-        choices = ((name, min(most, self._length)) for name, most in offers.items() if most)
-        return next(choices, None)
+    def choose(self, offers: Offers, context: int) -> DraftPlan | None:
+        firsts = [next(iter(row.items()), None) for row in offers]
+        choices = [first and (first[0], min(first[1], self._length)) for first in firsts]
+        lead = max(filter(None, choices), key=lambda choice: choice[1], default=None)
+        return lead and DraftPlan(lead, choices)
+
+    def verified(self, plan: DraftPlan, accepted: Sequence[int], seconds: float) -> None:
+        pass
+
+
+def _plan(offers: Offers, lead: str, length: int, merit: Callable[[str, int], float]) -> DraftPlan:
+    """Each sequence takes the best of `lead` and the drafters that are cheaper than it."""
+    orders = ([*row] for row in offers if lead in row)
+    allowed = {name for order in orders for name in order[: order.index(lead) + 1]}
+    choices = []
+    for row in offers:
+        options = [(name, min(most, length)) for name, most in row.items() if name in allowed]
+        choices.append(max(options, key=lambda option: merit(*option), default=None))
+    return DraftPlan((lead, length), choices)
+
+
+def _samples(values: Iterable[float] = ()) -> deque[float]:
+    return deque(values, maxlen=_SAMPLES)
+
+
+def _lower_quartile(times: Iterable[float]) -> float:
+    """Not the median: early steps are often slow, and a slow length is seldom timed again."""
+    ordered = sorted(times)
+    return ordered[len(ordered) // 4]

@@ -1,20 +1,20 @@
 """Drafters make cheap guesses at the next few tokens of one sequence."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import mlx.core as mx
-
-from mlx_qnext.engine.sampler import Sampler
 from mlx_qnext.model.cache import ModelCache
-from mlx_qnext.model.interface import LanguageModel
-from mlx_qnext.model.mtp import MtpHead
+from mlx_qnext.model.draft_model import DraftModel
+from mlx_qnext.model.mtp import SHORTLIST, MtpHead
 
 _MATCHES = (3, 8, 24)  # The lengths of context to look for. The longest that is found wins.
+_RECENT, _MOST_UNLISTED = 256, 0.08  # Of this many tokens, the share that a shortlist may miss.
 
 
 class Drafter(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
 
     def offer(self, cache: ModelCache, most: int) -> int:
         """How many tokens it could draft after the next one, provided that it `follows` that."""
@@ -22,49 +22,49 @@ class Drafter(Protocol):
     def follows(self, peek: Callable[[], int]) -> bool:
         """Whether its offer holds for the next token, which `peek` may have to wait for."""
 
-    def draft(
-        self, token: mx.array, cache: ModelCache, sampler: Sampler, length: int
-    ) -> tuple[mx.array, ModelCache]:
-        """-> int32 [length] to follow `token` [1], and the cache with its own entries updated.
-
-        Neither the cache nor the sampler has taken in `token` yet.
-        """
+    def draft(self, length: int) -> list[int] | DraftModel:
+        """The drafts, or else the network that makes them for several sequences at once."""
 
     def note(self, token: int) -> None:
         """The reply has gained a token."""
 
 
-class MtpDrafter:
-    """Runs the MTP head once for each draft, on its own output after the first."""
+class ModelDrafter:
+    def __init__(self, model: DraftModel) -> None:
+        self.model = model
 
-    name = "mtp"
-
-    def __init__(self, model: LanguageModel, head: MtpHead) -> None:
-        self._model, self._head = model, head
+    @property
+    def name(self) -> str:
+        return self.model.name
 
     def offer(self, cache: ModelCache, most: int) -> int:
-        return most if cache.backlogs[0] else 0  # It is empty if it was saved without this head.
+        return min(self.model.offer(cache), most)
 
     def follows(self, peek: Callable[[], int]) -> bool:
         return True
 
-    def draft(
-        self, token: mx.array, cache: ModelCache, sampler: Sampler, length: int
-    ) -> tuple[mx.array, ModelCache]:
-        hidden, cache = self._head.predict(cache, token[None])
-        tokens, scratch = [token], cache
-        for index in range(length):
-            if index:
-                earlier = hidden
-                hidden, scratch = self._head(earlier, tokens[-1][None], scratch)
-                mx.eval(earlier)  # If that pass still read the head's keys, this would copy them.
-            mx.async_eval(hidden)
-            tokens.append(sampler.sample(self._model.logits(hidden).squeeze(0), tokens))
-            mx.async_eval(tokens[-1])
-        return mx.concatenate(tokens[1:]), cache
+    def draft(self, length: int) -> DraftModel:
+        return self.model
 
     def note(self, token: int) -> None:
         pass
+
+
+class MtpDrafter(ModelDrafter):
+    """Drafts from the head's shortlist while that covers the text, which depends on the language."""
+
+    def __init__(self, head: MtpHead, prompt: Sequence[int]) -> None:
+        self._heads = (head, head.without_shortlist())
+        self._unlisted: deque[bool] = deque([False], maxlen=_RECENT)
+        super().__init__(head)
+        for token in prompt[-_RECENT:]:
+            self.note(token)
+
+    def note(self, token: int) -> None:
+        self._unlisted.append(token >= SHORTLIST)
+        # A short prompt is largely special tokens, which come last in the vocabulary.
+        allowed = _MOST_UNLISTED * max(len(self._unlisted), _RECENT // 2)
+        self.model = self._heads[self._unlisted.count(True) > allowed]
 
 
 class LookupDrafter:
@@ -90,10 +90,8 @@ class LookupDrafter:
     def follows(self, peek: Callable[[], int]) -> bool:
         return ord(self._found[0]) == peek()
 
-    def draft(
-        self, token: mx.array, cache: ModelCache, sampler: Sampler, length: int
-    ) -> tuple[mx.array, ModelCache]:
-        return mx.array([*map(ord, self._found[1 : length + 1])], mx.int32), cache
+    def draft(self, length: int) -> list[int]:
+        return [*map(ord, self._found[1 : length + 1])]
 
     def note(self, token: int) -> None:
         self._text += chr(token)

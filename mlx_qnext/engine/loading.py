@@ -182,9 +182,13 @@ def build(plan: LoadPlan) -> LoadedModel:
     if plan.mtp:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
         drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
-        mtp = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        mtp = checkpoint.architecture.build_mtp(drafter, model)
+        if model.kernels.runner:
+            mtp.warm_up()
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:
-        policy = FixedLength(length) if length else DraftPolicy()
+        needs = plan.memory.footprint
+        job = f"draft costs for {needs.weights} bytes of weights and {needs.kv_per_token} a token"
+        policy = FixedLength(length) if length else DraftPolicy(model.kernels.tuner, job)
         speculator = Speculator(model, policy, mtp, plan.no_mtp)
     state_settings = [plan.source.settings, str(plan.dtype), plan.options.kv_bits]
     earlier = partial(mlx_lm_identity, plan.source, plan.options, plan.adapter, model.config.rope)

@@ -5,11 +5,8 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-import mlx.core as mx
-
 from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.outputs import FinishReason, Logprob, Reply, Usage
-from mlx_qnext.engine.sampler import logprobs_of
 from mlx_qnext.text.parsing.reply import Delta, ReplyParser
 from mlx_qnext.text.tokenizer import Tokenizer
 
@@ -29,7 +26,7 @@ class OutputProcessor:
         self.forced: deque[int] = deque()  # Tokens that must come next, in place of sampled ones.
         self.prompt_logprobs: list[Logprob] = []  # They go out with the next piece.
         self.cached_tokens = self.draft_tokens = self.accepted_tokens = 0
-        self._prompt_tokens, self._options, self._parser = prompt_tokens, options, parser
+        self._prompt_tokens, self._parser = prompt_tokens, parser
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._budget = math.inf if options.thinking_budget is None else options.thinking_budget
         self._calls_left = 1 if options.parallel_tool_calls is False else math.inf
@@ -41,8 +38,8 @@ class OutputProcessor:
         self._started = self._first_token = time.perf_counter()
         self._keep_to_budget()
 
-    def feed(self, token: int, logits: mx.array | None) -> Reply | None:
-        """`logits` are those that the token was sampled from. A stop token gives no piece."""
+    def feed(self, token: int, logprob: Logprob | None) -> Reply | None:
+        """A stop token gives no piece."""
         if self._tokens == 0:
             self._first_token = time.perf_counter()
         if token in self._stop_tokens:
@@ -50,10 +47,7 @@ class OutputProcessor:
             return None
         self._tokens += 1
         self._reasoning_tokens += self._parser.thinking
-        logprobs = []
-        if self._options.logprobs and logits is not None:
-            logprobs = logprobs_of(logits[None], [token], self._options.top_logprobs)
-        piece = self._piece(self._parser.feed(token), [token], logprobs)
+        piece = self._piece(self._parser.feed(token), [token], [logprob] if logprob else [])
         self.stopped = self._parser.stopped or self._calls_left <= 0
         self._keep_to_budget()
         return piece

@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -223,11 +224,21 @@ class Scheduler:
     def _run_chunk(self, sequence: Sequence, most: int) -> mx.array | None:
         """Every chunk leaves a snapshot, so a prefill that is cancelled can go on from there."""
         start, turns = sequence.computed, sequence.turns
-        hidden_state = self.runner.prefill(sequence, most)
+        # The snapshots inside a pass exist at once, so their room is made before it.
+        room, size = self._room(sequence, sequence.chunk), self.plan.footprint.fixed_state
+        inside = sum(start < turn < min(start + most, sequence.length) for turn in turns)
+        inside = int(min(inside, max(room.spare, 0) / max(size, 1)))
+        if inside:
+            room = replace(room, spare=room.spare - inside * size)
+            self.prefix_cache.make_room(room, sequence.cache)
+        at_turns, hidden_state = self.runner.prefill(sequence, most, inside)
         self._steps_owed = -((start - sequence.computed) // _TOKENS_PER_STEP)
         if start not in turns:
             self.prefix_cache.demote(pack(sequence.tokens[:start]), sequence.stamp)
         is_tail = hidden_state is not None and turns and sequence.computed > turns[-1]
+        for cache in at_turns:
+            prefix = pack(sequence.tokens[: cache.lengths[0]])
+            self.prefix_cache.insert(Snapshot(prefix, cache, Kind.KEY, None, sequence.stamp))
         self._snapshot(sequence, Kind.TAIL if is_tail else Kind.KEY, sequence.chunk, hidden_state)
         return hidden_state
 
@@ -285,3 +296,5 @@ class Scheduler:
             mx.eval(sequence.cache.arrays())
             self._snapshot(sequence, Kind.TAIL, chunk=1)
         sequence.end(last)
+        if self.runner.speculator and len(self.running) == 1:
+            self.runner.speculator.policy.save()

@@ -3,17 +3,25 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_qnext.engine.drafters import Drafter
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.output_processor import OutputProcessor
-from mlx_qnext.engine.outputs import Reply
+from mlx_qnext.engine.outputs import Logprob, Reply
 from mlx_qnext.engine.prompts import Prompt
-from mlx_qnext.engine.sampler import NOT_A_NUMBER, Sampler, checked, not_a_number
-from mlx_qnext.engine.speculation import Drafting
+from mlx_qnext.engine.sampler import (
+    NOT_A_NUMBER,
+    Sampler,
+    Samples,
+    Sampling,
+    logprobs_of,
+    not_a_number,
+)
 from mlx_qnext.errors import QNextError
 from mlx_qnext.text.constraints.mask import GrammarMask
 
@@ -23,10 +31,23 @@ Progress = Callable[[int, int], None]
 UPKEEP_EVERY = 256  # Tokens of a reply between checks of the memory that it has grown into.
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """A pass's logits [B, T, vocab], and their samples unless every row has a grammar."""
+
+    sampler: Sampler
+    logits: mx.array
+    samples: Samples | None = None
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return self.samples.arrays if self.samples else [self.logits]
+
+
 class Sequence:
     """Any thread may make or cancel one, which does no MLX work. It is submitted once.
 
-    It prefills until it has `logits`, and then decodes. If it is preempted it drops its cache, and
+    It prefills until it has a prediction, and then decodes. If it is preempted it drops its cache, and
     later prefills the prompt and the reply so far.
     """
 
@@ -56,8 +77,8 @@ class Sequence:
         self._limit = min(wanted, memory.context_limit(context_length) - len(self.prompt))
 
         self.stamp = 0  # Orders its snapshots among those of other requests.
-        self.sampler: Sampler | None = None
-        self.drafting: Drafting | None = None
+        self.sampling: Sampling | None = None
+        self.drafters: list[Drafter] = []
         self._forced = outputs.forced
         self.release()
 
@@ -65,15 +86,14 @@ class Sequence:
         """Drop everything that a prefill can bring back."""
         self.batch: Any = None  # The cache of the latest pass, in which this is one `row`.
         self.row = 0
-        self.logits: mx.array | None = None  # [vocab], for the next token.
         self.in_flight: list[Any] = [None, None]  # The latest step's midpoint and result.
         self.is_pipelined = False  # The latest step was a plain one, and may still be running.
-        self._sampled: mx.array | None = None
-        self._value: int | None = None
+        self._next: tuple[Prediction, int, int] | None = None  # With a row and a column in it.
+        self._sample: tuple[Samples, int, int] | None = None
         if self.multimodal:
             self.multimodal.release()
         if self.ended:  # Its reader may keep it for longer than the model should stay in memory.
-            self.sampler = self.drafting = self.multimodal = None
+            self.sampling, self.drafters, self.multimodal = None, [], None
 
     @property
     def tokens(self) -> list[int]:
@@ -95,7 +115,7 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.logits is not None
+        return self._next is not None
 
     @property
     def is_complete(self) -> bool:
@@ -128,42 +148,44 @@ class Sequence:
         if self._progress and not self.reply:
             self._progress(self.computed, self.length)
 
-    def expect(
-        self, logits: mx.array, sampled: mx.array | None = None, value: int | None = None
-    ) -> None:
-        """Set the next token's logits, its sample [1] if there is one yet, and that one's value."""
-        self.logits, self._sampled, self._value = logits, sampled, value
+    def expect(self, prediction: Prediction, row: int = 0, column: int = 0) -> None:
+        """Say where the next token's logits are."""
+        self._next = prediction, row, column
+        samples = None if self.grammar else prediction.samples
+        self._sample = samples and (samples, row, column)
+
+    def next_place(self) -> tuple[mx.array, int, int]:
+        """An int32 array with the next token, and its row and column. It may not be computed yet."""
+        if self._forced:
+            return mx.array([[self._forced[0]]], mx.int32), 0, 0
+        samples, row, column = self._sampled()
+        return samples.tokens, row, column
 
     def next_token(self) -> mx.array:
-        """int32 [1], which the GPU may not have computed yet."""
-        if self._forced:
-            return mx.array([self._forced[0]], mx.int32)
-        if self._sampled is None:
-            assert self.sampler and self.logits is not None
-            logits, allowed = self.logits[None], self.grammar.allowed() if self.grammar else None
-            masked = logits if allowed is None else mx.where(mx.array(allowed), logits, -mx.inf)
-            self._sampled = checked(self.sampler.sample(masked), logits)
-            mx.async_eval(self._sampled)
-        return self._sampled
+        """int32 [1, 1]."""
+        tokens, row, column = self.next_place()
+        return tokens[row : row + 1, column : column + 1]
 
     def peek(self) -> int:
         """The next token's value, which may mean waiting for the GPU."""
         if self._forced:
             return self._forced[0]
-        if self._value is None:
-            self._value = int(self.next_token().item())  # type: ignore[arg-type]
-        return self._value
+        samples, row, column = self._sampled()
+        return samples.values[0][row][column]
 
     def append(self, token: int) -> None:
         """Add the next token to the reply, and deliver whatever text it completes."""
         if token == NOT_A_NUMBER:
             raise not_a_number()
+        assert self.sampling
+        logprob = self._logprob(token) if self.options.logprobs else None
         if self._forced:
             self._forced.popleft()
         self.reply.append(token)
-        if self.drafting:
-            self.drafting.note(token)
-        piece = self.outputs.feed(token, self.logits)
+        self.sampling.record(token)
+        for drafter in self.drafters:
+            drafter.note(token)
+        piece = self.outputs.feed(token, logprob)
         if piece and self.grammar:
             self.grammar.accept(token)
         if piece and not self.ended:
@@ -173,6 +195,28 @@ class Sequence:
         if not self.ended:
             self.ended = True
             self._deliver(last)
+
+    def _sampled(self) -> tuple[Samples, int, int]:
+        if self._sample is None:
+            assert self.sampling and self._next
+            prediction, row, column = self._next
+            allowed = self.grammar.allowed() if self.grammar else None
+            logits = prediction.logits[row : row + 1, column : column + 1]
+            mask = None if allowed is None else mx.array(allowed)
+            samples = prediction.sampler([self.sampling], logits, allowed=mask)
+            mx.async_eval(samples.arrays)
+            self._sample = samples, 0, 0
+        return self._sample
+
+    def _logprob(self, token: int) -> Logprob:
+        top = self.options.top_logprobs
+        if not self._forced:
+            samples, row, column = self._sampled()
+            return samples.logprob(row, column, top)
+        assert self._next
+        prediction, row, column = self._next
+        logits = prediction.logits[row, column : column + 1]
+        return logprobs_of(prediction.sampler.kernels, logits, [token], top)[0]
 
 
 @contextmanager

@@ -1,10 +1,14 @@
 """Everything that depends on the chip: which one it is, and how MLX 0.32.5 behaves on it."""
 
+import os
 import platform
 import re
 from dataclasses import dataclass
 
 import mlx.core as mx
+
+_BUFFER_LIMIT = "MLX_MAX_MB_PER_BUFFER"
+_GATED_DELTA_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,22 @@ class Chip:
     @property
     def has_tensor_units(self) -> bool:
         return self.generation >= 5 and self.macos >= (26, 2)
+
+    def fuses_gated_delta(self, key_heads: int, value_heads: int, *head_sizes: int) -> bool:
+        """Whether `mx.fast.gated_delta_update` is one kernel, and not a loop over the tokens."""
+        is_served = (key_heads, value_heads) in _GATED_DELTA_HEADS and {*head_sizes} == {128}
+        return is_served and self.backend != "cpu"
+
+    @property
+    def step_settings(self) -> dict[str, int]:
+        """MLX's settings for decode steps. A variable that the user has set is left as it is.
+
+        Metal's command buffer is committed once its inputs pass about 50 million elements, and a
+        stack of experts counts in full. Without that limit, only the count of operations ends a
+        buffer. A prefill needs the limit, because its temporaries live as long as their buffer.
+        """
+        is_ours = self.backend == "metal" and _BUFFER_LIMIT not in os.environ
+        return {_BUFFER_LIMIT: 2**20} if is_ours else {}
 
 
 def this_chip() -> Chip:

@@ -7,7 +7,8 @@
 Value head h reads key head h // (Hv / Hk).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 
@@ -23,6 +24,8 @@ from mlx_qnext.kernels.launch import (
 from mlx_qnext.kernels.pointwise import silu
 
 _LARGEST_HEAD = 256  # Bounds the registers and threadgroup memory of the kernels.
+_STAGED_VALUES = 8000  # The floats that fit in threadgroup memory.
+BLOCK_TOKENS = 16  # The most in one launch of the step kernel.
 
 
 @dataclass(frozen=True)
@@ -172,42 +175,74 @@ def _norm_launch(readout: mx.array, projected: mx.array, layer: DeltaWeights) ->
 def _step_reference(
     projected: mx.array, conv_state: mx.array, state: mx.array, layer: DeltaWeights
 ) -> list[mx.array]:
-    """-> [B, T, Hv * Dv]; conv states [B, taps - 2 + T, channels]; states [B * T, Hv, Dv, Dk].
-
-    After token t of row b, the conv state starts at index t, and the state is number b * T + t.
-    """
+    """-> [B, T, Hv * Dv], the next conv state, and the next state."""
     wide = projected.astype(mx.float32)
-    inputs = _conv_reference(wide, conv_state, layer)[:5]
-    readouts, states = [], []
-    for t in range(projected.shape[1]):
-        q, k, v, decay, beta = (array[:, t : t + 1] for array in inputs)
-        readout, state = _scan_reference(q, k, v, decay, beta, state)
-        readouts.append(readout)
-        states.append(state)
-    (gated,) = _norm_reference(mx.concatenate(readouts, axis=1), wide, layer)
-    seen = mx.concatenate([conv_state[:, 1:], projected[..., : layer.heads.channels]], axis=1)
-    return [gated.astype(projected.dtype), seen, mx.stack(states, axis=1).flatten(0, 1)]
+    q, k, v, decay, beta, conv_state = _conv_reference(wide, conv_state, layer)
+    readout, state = _scan_reference(q, k, v, decay, beta, state)
+    (gated,) = _norm_reference(readout, wide, layer)
+    return [gated.astype(projected.dtype), conv_state.astype(projected.dtype), state]
+
+
+def _verify_reference(
+    projected: mx.array, conv_state: mx.array, state: mx.array, layer: DeltaWeights
+) -> list[mx.array]:
+    return _step_reference(projected, conv_state, state, layer)[:1]
+
+
+def _fold_reference(
+    projected: mx.array,
+    conv_state: mx.array,
+    state: mx.array,
+    layer: DeltaWeights,
+    counts: mx.array,
+) -> list[mx.array]:
+    """-> the conv state and the state after each row's first `counts` [B or more] tokens."""
+    counts = counts[: len(projected), None, None]
+    q, k, v, decay, beta, _ = _conv_reference(projected.astype(mx.float32), conv_state, layer)
+    is_kept = mx.arange(projected.shape[1])[:, None] < counts
+    # The other tokens are masked and not merely weighted by zero, since they may hold NaN.
+    k, v = (mx.where(is_kept[..., None], x, 0) for x in (k, v))
+    decay, beta = mx.where(is_kept, decay, 1), mx.where(is_kept, beta, 0)
+    seen = mx.concatenate([conv_state, projected[..., : layer.heads.channels]], axis=1)
+    last = mx.take_along_axis(seen, counts + mx.arange(conv_state.shape[1])[:, None], axis=1)
+    return [last, _scan_reference(q, k, v, decay, beta, state)[1]]
 
 
 def _step_launch(
-    projected: mx.array, conv_state: mx.array, state: mx.array, layer: DeltaWeights
+    projected: mx.array,
+    conv_state: mx.array,
+    state: mx.array,
+    layer: DeltaWeights,
+    counts: mx.array | None = None,
+    keeps_state: bool = True,
 ) -> Launch:
     heads, dtype, (batch, tokens, width) = layer.heads, projected.dtype, projected.shape
-    return launch_of(
-        "gated_delta_step",
-        group_per_row(batch * heads.value_heads),
-        _conv_inputs(projected, conv_state, layer) | {"gain": layer.gain, "state": state},
-        {
-            "gated": ((batch, tokens, heads.values), dtype),
-            "next_conv_state": ((batch, conv_state.shape[1] + tokens - 1, heads.channels), dtype),
-            "next_state": ((batch * tokens, *state.shape[1:]), mx.float32),
-        },
-        _template(heads, dtype) | {"TAPS": len(layer.taps), "WIDTH": width, "TOKENS": tokens},
-        EPS=layer.eps,
-    )
+    most = 1 if tokens == 1 else BLOCK_TOKENS
+    if most * (2 * heads.key_dim + heads.value_dim) > _STAGED_VALUES:
+        raise ValueError("its heads are too large for several tokens at once")
+    inputs = _conv_inputs(projected, conv_state, layer) | {"state": state}
+    outputs: dict[str, tuple[tuple[int, ...], mx.Dtype]] = {}
+    if counts is None:
+        inputs["gain"], outputs["gated"] = layer.gain, ((batch, tokens, heads.values), dtype)
+    else:
+        inputs["counts"] = counts
+    if keeps_state:
+        outputs["next_conv_state"] = (conv_state.shape, dtype)
+        outputs["next_state"] = (state.shape, mx.float32)
+    template = _template(heads, dtype) | {"TAPS": len(layer.taps), "WIDTH": width, "MOST": most}
+    threads = group_per_row(batch * heads.value_heads)
+    launch = launch_of("gated_delta_step", threads, inputs, outputs, template, EPS=layer.eps)
+    parts = f"#define READS_OUT {counts is None:d}\n#define KEEPS_STATE {keeps_state:d}\n"
+    return replace(launch, header=parts + launch.header)
 
 
 CAUSAL_CONV = Operation("causal_conv", _conv_reference, _conv_launch)
 GATED_DELTA_SCAN = Operation("gated_delta_scan", _scan_reference, _scan_launch)
 GATED_NORM = Operation("gated_norm", _norm_reference, _norm_launch)
-GATED_DELTA_STEP = Operation("gated_delta_step", _step_reference, _step_launch)
+# These four share one source. Each has its own name, so that each falls back alone.
+GATED_DELTA_STEP: Operation[...] = Operation("gated_delta_step", _step_reference, _step_launch)
+GATED_DELTA_BLOCK = replace(GATED_DELTA_STEP, name="gated_delta_block")
+GATED_DELTA_VERIFY: Operation[...] = Operation(
+    "gated_delta_verify", _verify_reference, partial(_step_launch, keeps_state=False)
+)
+GATED_DELTA_FOLD: Operation[...] = Operation("gated_delta_fold", _fold_reference, _step_launch)

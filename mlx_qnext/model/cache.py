@@ -5,7 +5,7 @@ alters the cache that it started from, and keeping a cache is all it takes to ma
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,15 +17,10 @@ from mlx_qnext.model.kv_cache import KVBuffer, KVCache
 
 @dataclass(frozen=True)
 class FixedEntry:
-    """An array [B, *shape] that every pass replaces, such as a conv state.
-
-    A verify pass leaves in its place a record of every token's value. From that record,
-    `rewind(record, row, count, tokens)` gives one row's value after `count` of the `tokens`.
-    """
+    """An array [B, *shape] that every pass replaces, such as a conv state."""
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
-    rewind: Callable[[mx.array, int, int, int], mx.array]
 
     @property
     def nbytes(self) -> int:
@@ -92,6 +87,8 @@ class ModelCache:
     @classmethod
     def join(cls, parts: Sequence["ModelCache"]) -> "ModelCache":
         """The rows of all the parts. Only the fixed entries are copied."""
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             sum((part.lengths for part in parts), ()),
             sum((part.rope_deltas for part in parts), ()),
@@ -111,18 +108,38 @@ class ModelCache:
             self.backlogs[rows],
         )
 
-    def rewound(self, layout: CacheLayout, tokens: int, row: int, count: int) -> "ModelCache":
-        """After a verify pass of `tokens` through `layout`: one row, with only `count` of them."""
-        fixed = {name: x[row : row + 1] for name, x in self.fixed.items() if name not in layout}
-        appended = {name: (caches[row],) for name, caches in self.appended.items()}
-        for name, entry in layout.items():
-            if isinstance(entry, FixedEntry):
-                fixed[name] = entry.rewind(self.fixed[name], row, count, tokens)
-            else:
-                (whole,) = appended[name]
-                appended[name] = (KVCache(whole.buffer, whole.length - tokens + count),)
-        length, delta = self.lengths[row] - tokens + count, self.rope_deltas[row]
-        return ModelCache((length,), (delta,), fixed, dict(appended), (self.backlogs[row],))
+    def shortened(
+        self, layout: CacheLayout, dropped: Sequence[int], fixed: Mapping[str, mx.array]
+    ) -> "ModelCache":
+        """Without each row's last `dropped` tokens in the entries of `layout`.
+
+        Fixed entries cannot be trimmed, so `fixed` gives their values at the new lengths.
+        """
+        trimmed = {
+            name: tuple(KVCache(x.buffer, x.length - n) for x, n in zip(rows, dropped, strict=True))
+            for name, rows in self.appended.items()
+            if name in layout
+        }
+        lengths = tuple(map(int.__sub__, self.lengths, dropped))
+        appended = self.appended | trimmed
+        return ModelCache(
+            lengths, self.rope_deltas, {**self.fixed, **fixed}, appended, self.backlogs
+        )
+
+    def part(self, layout: CacheLayout) -> "ModelCache":
+        """Only the entries of `layout`, such as a drafter's, which are cheap to select and join."""
+        fixed = {name: self.fixed[name] for name in layout if name in self.fixed}
+        appended = {name: self.appended[name] for name in layout if name in self.appended}
+        return ModelCache(self.lengths, self.rope_deltas, fixed, appended, self.backlogs)
+
+    def with_part(self, part: "ModelCache") -> "ModelCache":
+        """With the entries and the backlogs of `part` in place of its own."""
+        fixed, appended = self.fixed | part.fixed, self.appended | part.appended
+        return ModelCache(self.lengths, self.rope_deltas, fixed, appended, part.backlogs)
+
+    def rows(self) -> list["ModelCache"]:
+        count = len(self.lengths)
+        return [self] if count == 1 else [self.select(row, row + 1) for row in range(count)]
 
     def arrays(self) -> list[mx.array]:
         stored = [array for buffer in self._buffers() for array in buffer.arrays]

@@ -41,8 +41,8 @@ class DeltaNetConfig:
         # The SSM state is float32, because a decay of 0.999 rounds to 1 in bfloat16.
         ssm = (heads.value_heads, heads.value_dim, heads.key_dim)
         return {
-            f"{name}.conv_state": FixedEntry(conv, dtype, _conv_state_after),
-            f"{name}.ssm_state": FixedEntry(ssm, mx.float32, _ssm_state_after),
+            f"{name}.conv_state": FixedEntry(conv, dtype),
+            f"{name}.ssm_state": FixedEntry(ssm, mx.float32),
         }
 
     def activations(self, hidden: int) -> int:
@@ -100,11 +100,3 @@ class VisionConfig:
     merge: int  # A token's side, in patches.
     output_size: int
     axes: tuple[int, ...]  # For each RoPE pair of the language model: time, row or column.
-
-
-def _conv_state_after(record: mx.array, row: int, count: int, tokens: int) -> mx.array:
-    return record[row : row + 1, count - 1 : record.shape[1] - (tokens - count)]
-
-
-def _ssm_state_after(record: mx.array, row: int, count: int, tokens: int) -> mx.array:
-    return record[row * tokens + count - 1 : row * tokens + count]

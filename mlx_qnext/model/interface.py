@@ -6,8 +6,11 @@ from typing import Any, Protocol, Self
 
 import mlx.core as mx
 
-# The most tokens of one sequence in a decode step: the next token and its drafts.
-MAX_STEP_TOKENS = 6
+from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.kernels.gated_delta import BLOCK_TOKENS
+
+# The most tokens of one sequence in a step: the next token and its drafts, or a short prefill.
+MAX_STEP_TOKENS = BLOCK_TOKENS
 
 
 class Cache(Protocol):
@@ -48,18 +51,25 @@ class ImageEmbeddings:
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The input of one forward pass. With `verify`, any prefix of a row can be committed."""
+    """The input of one forward pass.
+
+    With `verify`, any prefix of a row can be committed. `cuts` are counts of tokens, under T, after
+    which a snapshot is wanted. An `eager` pass is submitted while it is built, for a caller that
+    will wait for it at once.
+    """
 
     tokens: mx.array  # [B, T]
     images: ImageEmbeddings | None = None
     verify: bool = False
+    cuts: Sequence[int] = ()
+    eager: bool = False
 
 
 @dataclass(frozen=True)
 class ForwardOutput:
     """`cache` includes all T tokens, except after a `verify` pass, which must use `commit`.
 
-    `commit(row, count)` is the cache of one row after its first `count` tokens. Drop the output
+    `commit(counts)` is the cache after the first `counts` tokens of each row. Drop the output
     before the next pass, which would otherwise copy the KV buffers to preserve the other tokens.
     `midpoint` is an array that is ready about halfway through the pass.
     """
@@ -67,17 +77,19 @@ class ForwardOutput:
     hidden_states: mx.array  # [B, T, ...], for `logits`.
     cache: Any
     midpoint: Any = None
-    commit: Callable[[int, int], Any] | None = None
+    commit: Callable[[Sequence[int]], Any] | None = None
     tapped: mx.array | None = None  # [B, T, taps * hidden], in the order of the layers.
+    snapshots: Sequence[Any] = ()  # The cache at each of the batch's cuts.
 
 
 class LanguageModel(Protocol):
+    kernels: Kernels
     vocab_size: int
     context_length: int | None
     recurrent: bool  # Part of the cache cannot be trimmed, so padding would stay in it.
     separate_lm_head: bool  # `logits` does the work, and only for the positions that it is given.
     immutable_cache: bool  # A cache is still valid after a pass has continued from it.
-    batches: bool  # A pass may have several rows.
+    batches: bool  # A pass may have several rows, or cuts.
 
     def new_cache(self, capacity: int = 0) -> Any:
         """An empty `Cache` for one sequence of about `capacity` tokens."""

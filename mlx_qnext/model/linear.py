@@ -54,7 +54,7 @@ class Linear:
             )
         return y + self.lora.for_experts(x, experts, rows) if self.lora else y
 
-    def take_rows(self, rows: mx.array) -> "Linear":
+    def take_rows(self, rows: mx.array | slice) -> "Linear":
         bias = None if self.bias is None else self.bias[rows]
         pair = self.lora and self.lora.take_rows(rows)
         return replace(self, arrays=tuple(x[rows] for x in self.arrays), bias=bias, lora=pair)

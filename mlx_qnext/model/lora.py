@@ -26,7 +26,7 @@ class Lora:
         thin = mx.gather_mm(x.astype(down.dtype), down, rows, experts, sorted_indices=in_order)
         return mx.gather_mm(thin, up, None, experts, sorted_indices=in_order).astype(x.dtype)
 
-    def take_rows(self, rows: mx.array) -> "Lora":
+    def take_rows(self, rows: mx.array | slice) -> "Lora":
         """Indexes the first axis, which is a matrix's rows, or else the experts."""
         return Lora(self.down if self.down.ndim == 2 else self.down[rows], self.up[rows])
 

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import ForwardBatch, ForwardOutput
 
 
@@ -45,7 +46,7 @@ class MlxLmModel:
     def __init__(self, module: Any, context_length: int | None) -> None:
         from mlx_lm.models.cache import can_trim_prompt_cache
 
-        self.module = module
+        self.module, self.kernels = module, Kernels(runner=None)
         # This pass is never evaluated. Its shape gives the size, which configs spell in many ways.
         self.vocab_size: int = module(mx.array([[0]]), cache=self.new_cache().layers).shape[-1]
         self.context_length = context_length

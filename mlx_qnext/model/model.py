@@ -1,14 +1,14 @@
 """Our own graph: an embedding, the stack of layers that an architecture builds, and the LM head."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import mlx.core as mx
 
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import FixedEntry, ModelCache, export_caches, import_caches
 from mlx_qnext.model.config import ModelConfig
-from mlx_qnext.model.interface import ForwardBatch, ForwardOutput
+from mlx_qnext.model.interface import MAX_STEP_TOKENS, ForwardBatch, ForwardOutput
 from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.stack import Stack
 
@@ -45,7 +45,7 @@ class Model:
         lm_head: Linear,
     ) -> None:
         self.config, self.kernels = config, kernels
-        self.embedding, self.stack, self._lm_head = embedding, stack, lm_head
+        self.embedding, self.stack, self.lm_head = embedding, stack, lm_head
         self.dtype, self.vocab_size = embedding.dtype, config.vocab_size
         self.context_length: int | None = config.context_length
         self.recurrent = any(isinstance(entry, FixedEntry) for entry in stack.layout.values())
@@ -55,26 +55,40 @@ class Model:
 
     def forward(self, batch: ForwardBatch, cache: ModelCache) -> ForwardOutput:
         """Entries of the cache that are not the model's, such as a drafter's, pass through."""
-        count = batch.tokens.shape[1]
+        count, stack = batch.tokens.shape[1], self.stack
         x, starts, deltas = self.embedding.of_batch(batch, cache.lengths, cache.rope_deltas)
-        hidden_states, context = self.stack(
-            [x], starts, cache, stepwise=batch.verify or count == 1, eager=batch.verify
+        stepwise = count <= MAX_STEP_TOKENS
+        # A short pass gets its snapshots as a verified block would.
+        verify = batch.verify or (stepwise and bool(batch.cuts))
+        hidden_states, context = stack(
+            [x], starts, cache, stepwise, batch.eager, verify, batch.cuts
         )
         lengths = tuple(length + count for length in cache.lengths)
         after = ModelCache(lengths, deltas, context.fixed, context.appended, cache.backlogs)
-        commit = partial(after.rewound, self.stack.layout, count) if batch.verify else None
         tapped = mx.concatenate(context.tapped, axis=-1) if context.tapped else None
-        kept = None if commit else after
-        return ForwardOutput(hidden_states, kept, context.midpoint, commit, tapped)
+
+        def commit(counts: Sequence[int]) -> ModelCache:
+            fixed = stack.fold(context, counts) if verify else context.cuts[counts[0]]
+            return after.shortened(stack.layout, [count - kept for kept in counts], fixed)
+
+        if batch.verify:
+            return ForwardOutput(hidden_states, None, context.midpoint, commit, tapped)
+        snapshots = [commit([cut]) for cut in batch.cuts]
+        whole = commit([count]) if verify else after
+        return ForwardOutput(hidden_states, whole, context.midpoint, None, tapped, snapshots)
 
     def logits(self, hidden_states: mx.array) -> mx.array:
-        return self._lm_head(hidden_states)
+        return self.lm_head(hidden_states)
 
     def check_kernels(self) -> None:
-        """Check the kernel variants of a prefill and of a decode step, ahead of any request."""
+        """Check every kernel variant and settle every choice, ahead of any request.
+
+        The passes are never evaluated, so only the layers up to each new variant really run.
+        """
         self.stack.warm_up()
-        cache = self.new_cache()
-        # Metal builds a separate variant for inputs of under 8 elements, hence three lengths.
-        for count in (9, 2, 1):
-            tokens = [(7 * n + count) % self.vocab_size for n in range(count)]
-            cache = self.forward(ForwardBatch(mx.array([tokens])), cache).cache
+        # Metal builds a separate variant for inputs of under 8 elements, hence the short ones.
+        for count, verify in ((MAX_STEP_TOKENS + 1, False), (9, False), (2, True), (1, False)):
+            tokens = mx.array([[(7 * n + count) % self.vocab_size for n in range(count)]])
+            output = self.forward(ForwardBatch(tokens, verify=verify), self.new_cache())
+            if output.commit:
+                output.commit([1])

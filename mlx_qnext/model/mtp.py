@@ -9,11 +9,16 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.kernels.top_tokens import top_tokens
 from mlx_qnext.model.cache import Backlog, CacheLayout, ModelCache
+from mlx_qnext.model.draft_model import CANDIDATES, Perturb
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.stack import Context, Stack
 
+# A BPE vocabulary starts with its commonest tokens, so drafts come from this many of the first.
+SHORTLIST = 65536
 _MAX_BACKLOG = 32  # Tokens.
 
 
@@ -34,54 +39,107 @@ class MtpInput:
 
 @dataclass(frozen=True)
 class MtpHead:
+    """A `DraftModel`. `shortlist` is the first rows of the model's `lm_head`, if that has more."""
+
     stack: Stack
     identity: Callable[[], str]
+    kernels: Kernels
+    lm_head: Linear
+    shortlist: Linear | None
+    name: str = "mtp"
 
     @property
     def layout(self) -> CacheLayout:
         return self.stack.layout
 
+    def without_shortlist(self) -> "MtpHead":
+        return replace(self, shortlist=None, name="mtp with the whole vocabulary")
+
     def __call__(
         self, hidden_states: mx.array, tokens: mx.array, cache: ModelCache
     ) -> tuple[mx.array, ModelCache]:
-        """hidden_states [1, T, H] and the token after each [1, T] -> input for the LM head."""
+        """hidden_states [B, T, H] and the token after each [B, T] -> input for the LM head."""
         stepwise = tokens.shape[1] <= MAX_STEP_TOKENS
-        output, context = self.stack([hidden_states, tokens], [self._start(cache)], cache, stepwise)
+        output, context = self.stack([hidden_states, tokens], self._starts(cache), cache, stepwise)
         return output, replace(cache, appended=context.appended)
 
-    def predict(self, cache: ModelCache, token: mx.array) -> tuple[mx.array, ModelCache]:
-        """Read the backlog -> [1, 1, H], for what follows the model's next `token` [1, 1]."""
-        cache = self._catch_up(cache, MAX_STEP_TOKENS + 1)
-        (backlog,) = cache.backlogs
-        hidden, tokens = _joined(*backlog.hidden_states), _joined(*backlog.tokens, token)
-        output, cache = self(hidden, tokens, cache)
-        return output[:, -1:], replace(cache, backlogs=(Backlog(),))
+    def offer(self, cache: ModelCache) -> int:
+        # A backlog is empty if the cache was saved without this head.
+        return MAX_STEP_TOKENS - 1 if all(cache.backlogs) else 0
+
+    def draft(
+        self, tokens: mx.array, cache: ModelCache, length: int, perturb: Perturb | None
+    ) -> tuple[mx.array, ModelCache]:
+        """Runs once for each draft, on its own output after the first."""
+        hidden, cache = self.predict(cache, tokens[:, None])
+        drafts: list[mx.array] = []
+        scratch = cache
+        for index in range(length):
+            if index:
+                hidden, scratch = self(hidden, drafts[-1], scratch)
+            logits = (self.shortlist or self.lm_head)(hidden)
+            if perturb is None:
+                drafts.append(mx.argmax(logits, axis=-1).view(mx.int32))
+            else:
+                best, scores = top_tokens(self.kernels, logits.squeeze(1), CANDIDATES)
+                winners = mx.argmax(scores[:, None] + perturb(best[:, None], index), axis=-1)
+                drafts.append(mx.take_along_axis(best, winners, axis=-1).view(mx.int32))
+        return _joined(*drafts), cache
+
+    def predict(self, cache: ModelCache, tokens: mx.array) -> tuple[mx.array, ModelCache]:
+        """Read the backlogs -> [B, 1, H], for what follows the model's next `tokens` [B, 1]."""
+        cache = self._caught_up(cache, MAX_STEP_TOKENS + 1)
+        counts = [*map(len, cache.backlogs)]
+        width, hidden, following = max(counts), [], []
+        for backlog, token in zip(cache.backlogs, mx.split(tokens, len(counts)), strict=True):
+            hidden.append(_padded(_joined(*backlog.hidden_states), width))
+            following.append(_padded(_joined(*backlog.tokens, token), width))
+        output, after = self(mx.concatenate(hidden), mx.concatenate(following), cache)
+        if min(counts) == width:
+            last = output[:, -1:]
+        else:
+            last = mx.take_along_axis(output, mx.array([[[n - 1]] for n in counts]), axis=1)
+            after = after.shortened(self.layout, [width - n for n in counts], {})
+        return last, replace(cache, appended=after.appended, backlogs=(Backlog(),) * len(counts))
 
     def observe(self, cache: ModelCache, tokens: mx.array, hidden_states: mx.array) -> ModelCache:
         """Add the tokens [B, T] that the model has just consumed to each row's backlog."""
         rows = (mx.split(array, len(tokens)) for array in (tokens, hidden_states))
         cache = replace(cache, backlogs=tuple(map(Backlog.extended, cache.backlogs, *rows)))
-        if max(map(len, cache.backlogs)) < _MAX_BACKLOG:
-            return cache
-        own = replace(cache, fixed={}, appended={n: cache.appended[n] for n in self.layout})
-        each = (self._catch_up(own.select(n, n + 1), _MAX_BACKLOG) for n in range(len(tokens)))
-        own = ModelCache.join(list(each))
-        return replace(cache, appended=cache.appended | own.appended, backlogs=own.backlogs)
+        return self._caught_up(cache, _MAX_BACKLOG)
 
-    def _catch_up(self, cache: ModelCache, at_least: int) -> ModelCache:
-        """If a row's backlog is `at_least` this long, put all but its last state in the cache."""
-        (backlog,) = cache.backlogs
-        if len(backlog) < at_least:
-            return cache
-        hidden, tokens = _joined(*backlog.hidden_states), _joined(*backlog.tokens)
-        context = self.stack.fill_cache([hidden[:, :-1], tokens], self._start(cache), cache)
-        last = Backlog((mx.contiguous(hidden[:, -1:]),))
-        return replace(cache, appended=context.appended, backlogs=(last,))
+    def warm_up(self) -> None:
+        """Check the kernels of a draft, ahead of any request."""
+        self.stack.warm_up()
+        hidden = self.lm_head.take_rows(mx.zeros((1, 2), mx.int32)).dense()
+        entry = next(iter(self.layout.values()))
+        tokens = mx.zeros((1, 2), mx.int32)
+        cache = self.observe(ModelCache.empty(self.layout), tokens, hidden.astype(entry.dtype))
+        mx.eval(self.draft(tokens[:, 0], cache, 2, lambda tokens, _: mx.zeros(tokens.shape))[0])
 
-    def _start(self, cache: ModelCache) -> int:
+    def _caught_up(self, cache: ModelCache, at_least: int) -> ModelCache:
+        """Each backlog that is `at_least` this long goes into the cache, but for its last state."""
+        if max(map(len, cache.backlogs)) < at_least:
+            return cache
+        rows = cache.part(self.layout).rows()
+        for n, row in enumerate(rows):
+            if len(backlog := row.backlogs[0]) >= at_least:
+                hidden, tokens = _joined(*backlog.hidden_states), _joined(*backlog.tokens)
+                context = self.stack.fill_cache([hidden[:, :-1], tokens], self._starts(row)[0], row)
+                last = Backlog((mx.contiguous(hidden[:, -1:]),))
+                rows[n] = replace(row, appended=context.appended, backlogs=(last,))
+        return cache.with_part(ModelCache.join(rows))
+
+    def _starts(self, cache: ModelCache) -> list[int]:
         """RoPE is relative, so the length of the head's own cache serves as the position."""
-        return cache.appended[next(iter(self.layout))][0].length
+        return [kv.length for kv in cache.appended[next(iter(self.layout))]]
 
 
 def _joined(*arrays: mx.array) -> mx.array:
     return mx.concatenate(list(arrays), axis=1)
+
+
+def _padded(array: mx.array, width: int) -> mx.array:
+    """[1, T, ...] -> [1, width, ...]. The padding is trimmed from the cache afterwards."""
+    spare = (1, width - array.shape[1], *array.shape[2:])
+    return _joined(array, mx.broadcast_to(array[:, :1], spare)) if spare[1] else array

@@ -4,15 +4,14 @@ No shape in a traceable stage depends on the context's length, so one trace serv
 step. Appending to a cache, attention itself, and anything that evaluates run between the traces.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from threading import get_ident
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.compiled import Compiled
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import CacheLayout, ModelCache
 from mlx_qnext.model.kv_cache import KVCache
@@ -41,7 +40,8 @@ class Pacer:
 class Context:
     """What the stages of one pass share. A stage stores its new cache entries here.
 
-    A `stepwise` pass is a decode step: it is short, and records fixed entries after every token.
+    A `stepwise` pass is short. If it is to `verify`, a stage leaves its fixed entries as they are,
+    and adds one array to `records`. In a longer pass, it also stores them at each of the `cuts`.
     """
 
     angles: mx.array  # RoPE's, [B, T, pairs].
@@ -52,6 +52,9 @@ class Context:
     appended: dict[str, tuple[KVCache, ...]] = field(default_factory=dict)  # Not in a trace.
     pacer: Pacer | None = None
     midpoint: mx.array | None = None
+    verify: bool = False
+    records: list[mx.array] = field(default_factory=list)
+    cuts: dict[int, dict[str, mx.array]] = field(default_factory=dict)  # By the count of tokens.
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,15 @@ class Stage:
     """`run(context, *arrays)` returns the next stage's arrays, and updates the cache `entries`.
 
     `warm_up` checks and times, at load, any kernel that short passes over a new cache do not reach.
+    A stage with fixed entries has `fold(record, counts, *entries)`, which gives their values after
+    each row's first `counts` tokens of a verify pass.
     """
 
     run: Callable[..., Sequence[mx.array]]
     traceable: bool = True
     entries: CacheLayout = field(default_factory=dict)
     warm_up: Callable[[], None] = lambda: None
+    fold: Callable[..., Sequence[mx.array]] | None = None
 
 
 class Stack:
@@ -87,10 +93,11 @@ class Stack:
             self._stages += [Stage(_pace), first, *[Stage(_tap)] * (before in taps), *rest]
         self.layout = {name: x for stage in self._stages for name, x in stage.entries.items()}
         runs = groupby(self._stages, key=lambda stage: stage.traceable)
-        self._segments = [_Segment(list(stages), traceable) for traceable, stages in runs]
+        self._segments = [_Segment(list(stages), traceable, kernels) for traceable, stages in runs]
+        self._fold = Compiled(kernels, partial(_folded, [x for x in self._stages if x.fold]))
         self._frequencies = mx.array(rope.frequencies(), mx.float32)
         self._kernels = kernels
-        self.compiled_shapes: set[tuple[int, int]] = set()  # Rows and tokens.
+        self.compiled_shapes: set[tuple[int, ...]] = set()  # Rows, tokens, and whether to verify.
 
     def __call__(
         self,
@@ -99,26 +106,38 @@ class Stack:
         cache: ModelCache,
         stepwise: bool,
         eager: bool = False,
+        verify: bool = False,
+        cuts: Sequence[int] = (),
     ) -> tuple[mx.array, Context]:
         """inputs [B, T, ...] -> [B, T, hidden], and the context with the new cache entries.
 
         `starts` has each row's first position, or is every position: [B, T, pairs]. The first
         stepwise pass of a shape checks its kernels, and later ones are compiled. An `eager` pass
-        is submitted while it is built, for a caller that will wait for it at once.
+        is submitted while it is built. Only a stepwise pass can `verify`, and only others cut.
         """
-        rows, count = inputs[0].shape[:2]
+        shape = (*inputs[0].shape[:2], verify)
         context = self._context(inputs, starts, cache, stepwise)
-        is_compiled = stepwise and (rows, count) in self.compiled_shapes
+        context.verify, context.cuts = verify, {cut: {} for cut in cuts}
+        is_compiled = stepwise and shape in self.compiled_shapes
         skipped_checks, arrays = self._kernels.skipped_checks, inputs
         for index, segment in enumerate(self._segments):
             arrays = segment(context, arrays, is_compiled)
-            if eager and not segment.traceable:
+            if eager and not (segment.traceable or context.pacer):
                 mx.async_eval(arrays)
             if stepwise and index == len(self._segments) // 2:
                 context.midpoint = context.residual[0]
         if stepwise and self._kernels.compiles and self._kernels.skipped_checks == skipped_checks:
-            self.compiled_shapes.add((rows, count))
+            self.compiled_shapes.add(shape)
         return arrays[0], context
+
+    def fold(self, context: Context, counts: Sequence[int]) -> dict[str, mx.array]:
+        """After a verify pass: the fixed entries after each row's first `counts` tokens."""
+        if not context.records:
+            return {}
+        # Padded, because Metal builds another variant for an input of under 8 elements.
+        kept = mx.array([*counts, *[0] * (8 - len(counts))], mx.uint32)
+        before = {name: context.fixed[name] for name in self.layout if name in context.fixed}
+        return self._fold(context.angles.shape[1] == 1, context.records, kept, before)
 
     def warm_up(self) -> None:
         for stage in self._stages:
@@ -153,14 +172,10 @@ class Stack:
 class _Segment:
     """Consecutive stages, which are either all traceable or all not."""
 
-    def __init__(self, stages: list[Stage], traceable: bool) -> None:
+    def __init__(self, stages: list[Stage], traceable: bool, kernels: Kernels) -> None:
         self._stages, self.traceable = stages, traceable
-        self._entries = entries = [name for stage in stages for name in stage.entries]
-        # One function for each thread. MLX keeps traces by thread, and erases a function's only
-        # from the last thread that called it, so a shared one would leave its weights in memory.
-        self._compiled: dict[int, Callable] = defaultdict(
-            lambda: mx.compile(partial(_traced, stages, entries))
-        )
+        self._entries = [name for stage in stages for name in stage.entries]
+        self._compiled = Compiled(kernels, partial(_traced, stages, self._entries))
 
     def __call__(
         self, context: Context, arrays: Sequence[mx.array], is_compiled: bool
@@ -168,11 +183,12 @@ class _Segment:
         if not (is_compiled and self.traceable):
             return _run(self._stages, context, arrays)
         fixed = [context.fixed[name] for name in self._entries]
-        arrays, context.residual, tapped, fixed = self._compiled[get_ident()](
-            list(arrays), context.residual, fixed, context.angles
+        arrays, context.residual, tapped, records, fixed = self._compiled.traced(
+            list(arrays), context.residual, fixed, context.angles, context.verify
         )
         context.tapped += tapped
-        context.fixed.update(zip(self._entries, fixed, strict=True))
+        context.records += records
+        context.fixed.update(zip(self._entries, fixed, strict=not context.verify))
         return arrays
 
 
@@ -183,11 +199,24 @@ def _traced(
     residual: list[mx.array],
     fixed: list[mx.array],
     angles: mx.array,
+    verify: bool,
 ) -> list[list[mx.array]]:
     """A segment as the pure function that `mx.compile` needs."""
-    context = Context(angles, True, dict(zip(entries, fixed, strict=True)), residual)
+    context = Context(angles, True, dict(zip(entries, fixed, strict=True)), residual, verify=verify)
     outputs = list(_run(stages, context, arrays))
-    return [outputs, context.residual, context.tapped, [context.fixed[name] for name in entries]]
+    changed = [] if verify else [context.fixed[name] for name in entries]
+    return [outputs, context.residual, context.tapped, context.records, changed]
+
+
+def _folded(
+    stages: list[Stage], records: list[mx.array], counts: mx.array, fixed: dict[str, mx.array]
+) -> dict[str, mx.array]:
+    after: dict[str, mx.array] = {}
+    for stage, record in zip(stages, records, strict=True):
+        assert stage.fold
+        values = stage.fold(record, counts, *(fixed[name] for name in stage.entries))
+        after.update(zip(stage.entries, values, strict=True))
+    return after
 
 
 def _run(stages: list[Stage], context: Context, arrays: Sequence[mx.array]) -> Sequence[mx.array]:

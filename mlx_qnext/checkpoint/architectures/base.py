@@ -52,7 +52,7 @@ class Architecture(ABC):
         """Needed only if `config.mtp_layer` is set, like `build_mtp`."""
         raise NotImplementedError
 
-    def build_mtp(self, builder: Builder, embedding: Linear) -> MtpHead:
+    def build_mtp(self, builder: Builder, model: Model) -> MtpHead:
         raise NotImplementedError
 
     def stored_name(self, name: str) -> str:

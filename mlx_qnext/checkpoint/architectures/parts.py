@@ -8,6 +8,7 @@ from mlx_qnext.checkpoint.builder import Builder
 from mlx_qnext.checkpoint.weights import Table, TensorSpec, matrix, under
 from mlx_qnext.kernels.attention import AttentionWeights
 from mlx_qnext.kernels.gated_delta import DeltaWeights
+from mlx_qnext.kernels.scan import Scan
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig, MlpConfig, MoeConfig
 from mlx_qnext.model.delta_net import GatedDeltaNet
@@ -108,6 +109,7 @@ def delta_net(builder: Builder, name: str, config: DeltaNetConfig) -> list[Stage
         DeltaWeights(heads, taps, rate, dt_bias, gain, builder.config.norm_eps),
         builder.linear(f"{name}.out_proj"),
         config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits),
+        Scan(builder.kernels, heads, builder.dtype),
     ).stages()
 
 

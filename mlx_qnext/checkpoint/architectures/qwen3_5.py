@@ -33,8 +33,8 @@ from mlx_qnext.model.config import (
     ModelConfig,
     MoeConfig,
 )
-from mlx_qnext.model.linear import Linear
-from mlx_qnext.model.mtp import MtpHead, MtpInput
+from mlx_qnext.model.model import Model
+from mlx_qnext.model.mtp import SHORTLIST, MtpHead, MtpInput
 from mlx_qnext.model.stack import Stack, Stage
 
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -122,16 +122,20 @@ class QwenHybrid(Architecture):
     def build_final(self, builder: Builder) -> Stage:
         return parts.add_norm(builder, "norm")
 
-    def build_mtp(self, builder: Builder, embedding: Linear) -> MtpHead:
+    def build_mtp(self, builder: Builder, model: Model) -> MtpHead:
         config = builder.config
         assert config.mtp_layer
         builder.read("")
         gains = [builder.vector(name, builder.dtype) for name in _MTP_NORMS]
-        first = Stage(MtpInput(embedding, gains, config.norm_eps, builder.linear("fc")))
+        first = Stage(MtpInput(model.embedding.table, gains, config.norm_eps, builder.linear("fc")))
         layer = [first, *self.build_layer(builder, "layers.0", config.mtp_layer)]
         stack = Stack([layer], self.build_final(builder), config.rope, builder.kernels)
         builder.finish()
-        return MtpHead(stack, partial(builder.identity.digest, None))
+        has_more = config.vocab_size > SHORTLIST
+        shortlist = model.lm_head.take_rows(slice(SHORTLIST)) if has_more else None
+        mx.eval(shortlist and shortlist.arrays)  # These are views, and take no memory.
+        identity = partial(builder.identity.digest, None)
+        return MtpHead(stack, identity, builder.kernels, model.lm_head, shortlist)
 
     def normalize(self, parts: Parts, settings: Settings) -> None:
         # MLX's converters add one to the norms and move the conv's axis. Only the axis shows it.
