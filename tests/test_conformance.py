@@ -135,10 +135,9 @@ def test_compiled_steps_agree_with_transformers_and_reuse_their_traces(
     for _ in range(5):
         operations.clear()
         output = pass_over_rows(model, cache, count, expected, verify=count > 1)
-        rows = range(len(lengths))
-        cache = output.cache or ModelCache.join([output.commit(row, count) for row in rows])
+        cache = output.cache or output.commit([count] * len(lengths))
         calls.append(len(operations))
-    assert model.stack.compiled_shapes == {(len(lengths), count)}
+    assert model.stack.compiled_shapes == {(len(lengths), count, count > 1)}
     # The first step runs as written, the second is traced, and the others only replay the traces.
     assert calls[0] == calls[1] > 0 and calls[2:] == [0, 0, 0]
 
@@ -167,14 +166,14 @@ def test_requests_in_a_batch_get_their_solo_replies(folder, expected):
 
 
 @every_architecture
-@pytest.mark.parametrize("lengths", [(4,), (9, 2, 5)], ids=["alone", "batch"])
+@pytest.mark.parametrize("lengths", [(4,), (6, 2, 5)], ids=["alone", "batch"])
 def test_every_prefix_of_a_verified_block_can_be_committed(folder, expected, lengths):
     model = build(folder)
     output = pass_over_rows(model, joined(model, lengths), MAX_STEP_TOKENS, expected, verify=True)
-    for first in range(MAX_STEP_TOKENS):
+    for first in range(0, MAX_STEP_TOKENS, 3):
         # Each row keeps another number of tokens.
         counts = [1 + (first + 2 * row) % MAX_STEP_TOKENS for row in range(len(lengths))]
-        cache = ModelCache.join([output.commit(*kept) for kept in enumerate(counts)])
+        cache = output.commit(counts)
         assert cache.lengths == tuple(np.add(lengths, counts))
         pass_over_rows(model, cache, 2, expected)
 

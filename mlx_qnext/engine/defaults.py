@@ -21,6 +21,12 @@ class Defaults:
     sampling: dict[str, Any]
     by_thinking: dict[bool, dict[str, Any]] = field(default_factory=dict)  # From the model cards.
 
+    @property
+    def usual(self) -> list[Options]:
+        """The sampling that most requests will have: greedy, or one of the defaults."""
+        cards = ({"temperature": 0.0}, {}, *self.by_thinking.values())
+        return [Options(**self.sampling | card) for card in cards]
+
     def for_chat(self, given: Mapping[str, Any], thinking: bool, copies: bool) -> dict[str, Any]:
         """The model card's sampling for this mode, unless the caller has `given` any of their own.
 

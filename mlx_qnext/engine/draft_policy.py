@@ -28,7 +28,7 @@ _RETIME_EVERY = 1024  # Steps, since costs move with the chip's temperature.
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """One step's drafts. Its cost is put down to `lead`, the dearest drafter, at the full length."""
+    """One step's drafts. Its cost is charged to `lead`: the dearest drafter, and the length."""
 
     lead: Choice
     choices: Sequence[Choice | None]  # For each sequence.
@@ -127,7 +127,7 @@ class DraftPolicy:
         self._steps += 1
 
     def save(self) -> None:
-        """Store the costs, if a new one is known. This writes a file, so call it between replies."""
+        """Store the costs, if a new one is known. This writes a file, so do it between replies."""
         timed = {key: x for key, x in self._costs.items() if len(x) >= _ENOUGH_SAMPLES}
         if self._tuner and not timed.keys() <= self._stored:
             self._stored |= timed.keys()

@@ -51,7 +51,7 @@ class ModelDrafter:
 
 
 class MtpDrafter(ModelDrafter):
-    """Drafts from the head's shortlist while that covers the text, which depends on the language."""
+    """Drafts from the head's shortlist, but only while that covers the text's language."""
 
     def __init__(self, head: MtpHead, prompt: Sequence[int]) -> None:
         self._heads = (head, head.without_shortlist())

@@ -9,10 +9,11 @@ from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.attention import MAX_SCORES
 from mlx_qnext.model.cache import AppendEntry, FixedEntry
-from mlx_qnext.model.config import AttentionConfig
+from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig
 from mlx_qnext.model.kv_cache import round_up
 
 _IN_FLIGHT = 2  # Layers, and blocks of scores: see `Pacer`.
+_BYTES_PER_LOGIT = 16  # With its penalties and its noise.
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,7 @@ class Footprint:
     score_size: int = 0
     kv_can_shrink: bool = False  # `kv_bits` would make the keys and values smaller.
     tower: int = 0  # The vision tower, and its scratch while it runs.
-
-    @property
-    def per_draft(self) -> int:
-        """Each draft has a fixed state in the step that verifies it, and in the step before."""
-        return 2 * self.fixed_state
+    per_draft: int = 0  # What a verify pass records of one token, and that token's logits.
 
     def scratch(self, context: int, chunk: int) -> int:
         tokens = min(chunk, context)
@@ -61,6 +58,7 @@ def estimate(
     if kv_bits and any(heads.dim % 32 for heads in attention):
         raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
     hidden = config.hidden_size
+    recorded = sum(x.mixer.recorded for x in layers if isinstance(x.mixer, DeltaNetConfig))
     elements = max(x.mixer.activations(hidden) + x.mlp.activations(hidden) for x in layers)
     # The references work in float32, and so does an adapter, beside the matrix's own output.
     is_adapted = any(checkpoint.weights[name].lora for name in checkpoint.weights)
@@ -71,5 +69,6 @@ def estimate(
         scratch_per_token=elements * ((dtype.size if fused else 4) + 4 * is_adapted),
         query_heads=max((heads.query_heads for heads in attention), default=0),
         score_size=dtype.size,
+        per_draft=recorded * dtype.size + config.vocab_size * _BYTES_PER_LOGIT,
         kv_can_shrink=kv_bits != 4,
     )

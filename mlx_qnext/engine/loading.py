@@ -218,6 +218,8 @@ def assemble(plan: LoadPlan, runner: ModelRunner) -> LoadedModel:
     loading = {"dtype": options.dtype, "kv_bits": options.kv_bits, "adapter": adapter}
     session = Session([], {}, source.name, {key: x for key, x in loading.items() if x})
     defaults = read_defaults(source.folder, source.settings)
+    if isinstance(plan, NativePlan) and runner.model.kernels.compiles:
+        runner.sampler.warm_up(defaults.usual, plan.dtype)
     return LoadedModel(
         runner, tokenizer, template, defaults, plan.memory, options, session, multimodal
     )

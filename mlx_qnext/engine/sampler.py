@@ -8,7 +8,7 @@ the same noise, and a row's sample does not depend on the other rows.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -135,7 +135,7 @@ class Sampler:
 
         return perturb
 
-    def warm_up(self, defaults: Sequence[Options], dtype: mx.Dtype) -> None:
+    def warm_up(self, defaults: Iterable[Options], dtype: mx.Dtype) -> None:
         """Compile what these options need, alone and in a batch, for a step and for a block."""
         for options in defaults:
             for rows, tokens in ((1, 1), (2, 1), (1, 2), (2, 2)):
@@ -144,6 +144,7 @@ class Sampler:
                 inputs = mx.zeros((rows, tokens), mx.int32)
                 for _ in range(2):  # The first call checks the kernels.
                     mx.eval(self(batch, logits, inputs).arrays)
+                    mx.eval(self(batch[:1], logits[:1, :1]).arrays)
 
     def _arrays(
         self, rows: Sequence[Sampling], length: int, inputs: mx.array | None, is_greedy: bool

@@ -47,8 +47,8 @@ class Prediction:
 class Sequence:
     """Any thread may make or cancel one, which does no MLX work. It is submitted once.
 
-    It prefills until it has a prediction, and then decodes. If it is preempted it drops its cache, and
-    later prefills the prompt and the reply so far.
+    It prefills until it has a prediction, and then decodes. If it is preempted it drops its cache,
+    and later prefills the prompt and the reply so far.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ class Sequence:
         self._sample = samples and (samples, row, column)
 
     def next_place(self) -> tuple[mx.array, int, int]:
-        """An int32 array with the next token, and its row and column. It may not be computed yet."""
+        """An int32 array, perhaps not computed yet, and the next token's row and column in it."""
         if self._forced:
             return mx.array([[self._forced[0]]], mx.int32), 0, 0
         samples, row, column = self._sampled()

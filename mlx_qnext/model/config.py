@@ -45,6 +45,11 @@ class DeltaNetConfig:
             f"{name}.ssm_state": FixedEntry(ssm, mx.float32),
         }
 
+    @property
+    def recorded(self) -> int:
+        """The elements that a verify pass keeps of each token: the input projection."""
+        return self.heads.channels + self.heads.values + 2 * self.heads.value_heads
+
     def activations(self, hidden: int) -> int:
         return 2 * self.heads.channels + 3 * self.heads.values + 6 * hidden
 

@@ -12,7 +12,7 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.engine import loading
-from mlx_qnext.engine.sampler import Sampler
+from mlx_qnext.engine.sampler import Sampling
 from mlx_qnext.kernels.dispatch import Kernels
 from tests.support import (
     steps,
@@ -80,7 +80,7 @@ def test_dropping_an_engine_frees_it_at_once_even_after_a_failed_request(subject
     try:
         engine.chat(asked, **SHORT)
         with monkeypatch.context() as patch, suppress(ZeroDivisionError):
-            patch.setattr(Sampler, "record", lambda *_: 1 / 0)
+            patch.setattr(Sampling, "record", lambda *_: 1 / 0)
             engine.chat(asked, **SHORT)
             pytest.fail("It did not fail.")
         scheduler = weakref.ref(engine.scheduler)
@@ -111,13 +111,13 @@ def test_a_reply_on_another_thread_ends_with_an_error(request, name):
 
 
 def test_a_signal_handler_may_close_an_engine_in_the_middle_of_a_step(shallow_folder, monkeypatch):
-    before, engine, record = active_bytes(), qn.load(shallow_folder), Sampler.record
+    before, engine, record = active_bytes(), qn.load(shallow_folder), Sampling.record
 
     def signalled(*arguments):
         signal.raise_signal(signal.SIGUSR1)
         return record(*arguments)
 
-    monkeypatch.setattr(Sampler, "record", signalled)
+    monkeypatch.setattr(Sampling, "record", signalled)
     usual = signal.signal(signal.SIGUSR1, lambda *_: engine.close())
     try:
         with pytest.raises(qn.QNextError, match="closed"):

@@ -3,30 +3,32 @@
 import itertools
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
 from mlx_qnext.engine.draft_policy import DraftPolicy
 from mlx_qnext.engine.speculation import Drafting, Speculator
+from mlx_qnext.kernels.autotune import Autotuner
+from mlx_qnext.model.cache import ModelCache
 
 
-def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1):
+def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1, most=5):
     """Tokens per plain step's time, on a machine where a block of depth d takes cost(d) steps.
 
     A block that follows a plain step takes `lone` times that.
     """
     chance, made, spent, factor = random.Random(seed), 0, 0.0, lone
     while made < tokens:
-        if choice := policy.choose({"head": 5}, made):
+        if plan := policy.choose([{"head": most}], made):
+            choice = plan.lead
             accepted = next(
                 (n for n in range(choice[1]) if chance.random() >= acceptance), choice[1]
             )
-            policy.verified(choice, accepted, seconds := factor * cost(choice[1]))
+            policy.verified(plan, [accepted], seconds := factor * cost(choice[1]))
         else:
             policy.stepped(seconds := 1.0)
             accepted = 0
-        made, spent, factor = made + accepted + 1, spent + seconds, 1 if choice else lone
+        made, spent, factor = made + accepted + 1, spent + seconds, 1 if plan else lone
     return made / spent
 
 
@@ -74,8 +76,8 @@ def test_noisy_times_do_not_make_a_poor_drafter_look_good():
     chance, policy, chosen = random.Random(0), DraftPolicy(), 0
     for context in range(4000):
         noise = chance.lognormvariate(0, 0.2)
-        if choice := policy.choose({"head": 1}, context):
-            policy.verified(choice, chance.random() < 0.6, 1.7 * noise)
+        if plan := policy.choose([{"head": 1}], context):
+            policy.verified(plan, [chance.random() < 0.6], 1.7 * noise)
             chosen += 1
         else:
             policy.stepped(noise)
@@ -88,9 +90,42 @@ def test_a_deep_block_is_found_where_a_shallow_one_does_not_pay():
 
 def test_a_lookup_that_keeps_missing_stops_waiting_for_the_gpu():
     policy, waits = DraftPolicy(), []
-    drafting = Drafting(Speculator(None, policy), [1, 2, 3] * 4)
-    cache = SimpleNamespace(lengths=(12,))
+    speculator, cache = Speculator(None, policy), ModelCache.empty({})
+    row = Drafting(speculator.drafters([1, 2, 3] * 4), 5, lambda: waits.append(0) or 9, None)
     for _ in range(1000):
-        assert drafting.choose(cache, 5, lambda: waits.append(0) or 9, is_ready=False) is None
+        assert speculator.plan([row], cache, is_ready=False) is None
         policy.stepped(1)
     assert 0 < len(waits) < 30
+
+
+def test_the_longest_block_is_reached_where_rows_cost_nothing_until_a_step_up():
+    """As with a kernel that takes 8 rows at once."""
+    cost = lambda length: 1.3 if length < 8 else 1.7  # noqa: E731
+    assert simulate(DraftPolicy(), 1, cost, 20_000, most=15) > 0.9 * 16 / 1.7
+    assert simulate(DraftPolicy(), 0.8, cost, 20_000, most=15) > 0.9 * 4.16 / 1.3
+
+
+def test_costs_are_remembered_between_runs(tmp_path):
+    def first_reply(job):
+        policy = DraftPolicy(Autotuner(tmp_path / "tuning.json"), job)
+        speed = simulate(policy, 0.95, lambda length: 1.2, 150, most=15)
+        simulate(policy, 0.95, lambda length: 1.2, 600, most=15)
+        policy.save()
+        return speed
+
+    cold, warm, other = map(first_reply, ["one model", "one model", "another"])
+    assert warm > 1.4 * cold and other == cold
+
+
+@pytest.mark.parametrize(("rows", "pays"), [(2, True), (16, False)])
+def test_a_batch_speculates_only_while_that_pays(rows, pays):
+    chance, policy, drafted = random.Random(0), DraftPolicy(), 0
+    simulate(policy, 0.8, lambda length: 1.1, 300)  # What holds for one sequence must not mislead.
+    for _ in range(500):
+        if plan := policy.choose([{"head": 3}] * rows, 0):
+            accepted = [int(chance.random() < 0.8) for _ in range(rows)]
+            policy.verified(plan, accepted, max(1.1, rows * (1 + plan.lead[1]) / 8))
+            drafted += 1
+        else:
+            policy.stepped(max(1, rows / 8), rows)
+    assert drafted > 450 if pays else drafted < 50

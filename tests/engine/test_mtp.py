@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -12,7 +13,8 @@ from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.mtp import published_mtp
 from mlx_qnext.cli import choose
 from mlx_qnext.cli.options import LoadFlags
-from mlx_qnext.engine.sampler import Sampler
+from mlx_qnext.engine.sampler import Sampler, Samples
+from mlx_qnext.model.cache import ModelCache
 from tests.support import (
     assert_close,
     forward,
@@ -54,31 +56,76 @@ def test_the_head_keeps_up_through_prefills_steps_blocks_and_batches(
     expected, checked = tiny.reference("dense")["mtp"], []
     script = {7: 0, 8: 0, 9: 2, 11: 1, 12: 3, 15: 1}  # Position: the tokens kept of a block.
 
-    def sample(sampler, logits, unrecorded=()):
-        stop = 8 + sampler._position + len(unrecorded)
-        return mx.array(tiny.TOKENS[stop - len(logits) : stop], mx.int32)
+    def sample(sampler, rows, logits, inputs=None, allowed=None):
+        firsts = [7 + row.position + (inputs is not None) for row in rows]
+        true = [*tiny.TOKENS, 0, 0, 0]
+        return Samples(mx.array([true[n : n + logits.shape[1]] for n in firsts], mx.int32))
 
     class Checking(Knowing):
         def offer(self, cache, most):
-            self.right = script.get(cache.lengths[0], 1) - 1
+            self.cache, self.right = cache, script.get(cache.lengths[0], 1) - 1
             return most if self.right >= 0 else 0
 
-        def draft(self, token, cache, sampler, length):
-            if (position := cache.lengths[0]) not in (11, 12):
-                hidden, cache = engine.speculator.mtp.predict(cache, token[None])
-                assert_close(engine.model.logits(hidden)[0, 0], expected[position - 1])
-                checked.append(position)
-            return super().draft(token, cache, sampler, length)
+        def draft(self, length):
+            """In positions 11 and 12 the head is passed over, as when lookup drafts."""
+            if self.cache.lengths[0] in (11, 12):
+                return super().draft(length)
+            self.drafts = super().draft(length)
+            return SimpleNamespace(name="checking", draft=self.check)
 
-    monkeypatch.setattr(Sampler, "sample", sample)
-    engine.speculator.drafters = lambda prompt: [Checking(tiny.TOKENS[7:])]
+        def check(self, tokens, cache, length, perturb):
+            position = cache.lengths[0]
+            hidden, cache = engine.speculator.mtp.predict(cache, tokens[None])
+            assert_close(engine.model.logits(hidden)[0, 0], expected[position - 1])
+            checked.append(position)
+            return mx.array([self.drafts], mx.int32), cache
+
+    monkeypatch.setattr(Sampler, "__call__", sample)
+    engine.speculator.drafters = lambda prompt: [Checking(tiny.TOKENS[7:])] * (len(prompt) > 1)
     pieces = submit(engine, request := engine.text_request(tiny.TOKENS[:7], max_tokens=16))
     while request.length < 16:
         assert steps(engine, 1)
     submit(engine, engine.text_request([1], max_tokens=3))  # It shares the steps at 16 and 17.
     steps(engine)
     assert qn.Reply.join(pieces).tokens == tiny.TOKENS[7:23]
-    assert checked == [9, 15, 18, 19, 20]
+    assert checked == [9, 15, 16, 17, 18, 19, 20]
+
+
+def test_a_batch_drafts_as_each_row_does_alone(tiny_folder):
+    engine = qn.load(tiny_folder("dense"))
+    runner, mtp, caches = engine.scheduler.runner, engine.speculator.mtp, []
+    for count in (1, 20, 5):
+        hidden_states, cache = forward(engine.model, tiny.TOKENS[:count], runner.new_cache(0))
+        caches.append(mtp.observe(cache, mx.array([tiny.TOKENS[:count]]), hidden_states))
+    tokens = mx.array([tiny.TOKENS[count] for count in (1, 20, 5)])
+    alone = [mtp.draft(tokens[n : n + 1], x, 3, None)[0].tolist()[0] for n, x in enumerate(caches)]
+    assert [x[0] for x in alone] == [*tiny.reference("dense")["mtp"][[0, 19, 4]].argmax(axis=-1)]
+    drafts, cache = mtp.draft(tokens, ModelCache.join(caches), 3, None)
+    assert drafts.tolist() == alone
+    assert [kv.length for kv in cache.appended["mtp.layers.0.self_attn.kv"]] == [1, 20, 5]
+
+
+def test_the_shortlist_drafts_until_the_text_leaves_it(monkeypatch):
+    for module in ("checkpoint.architectures.qwen3_5", "engine.drafters"):
+        monkeypatch.setattr(f"mlx_qnext.{module}.SHORTLIST", 512)
+    engine = qn.load("demo", dtype="float32", speculate=2)
+    assert len(engine.speculator.mtp.shortlist.arrays[0]) == 512
+    *_, drafter = engine.speculator.drafters([1000] * 5)
+    names = []
+    for token in [1000] * 20 + [5] * 256:
+        names.append(drafter.name)
+        drafter.note(token)
+    assert [x for x, _ in itertools.groupby(names)] == [
+        "mtp",
+        "mtp with the whole vocabulary",
+        "mtp",
+    ]
+    asked = [{"role": "user", "content": "What is 58 + 67?"}]
+    reply = engine.chat(asked, seed=0)
+    assert (
+        reply.tokens == qn.load("demo", dtype="float32", speculate=False).chat(asked, seed=0).tokens
+    )
+    assert reply.usage.accepted_tokens > 5
 
 
 def sidecar(source, folder, prefix):

@@ -87,7 +87,7 @@ def test_logprobs_are_the_models_own(tiny_folder, speculate):
     assert bool(reply.usage.accepted_tokens) == bool(speculate)
 
 
-def test_the_head_drafts_as_well_after_a_batch():
+def test_the_head_drafts_as_well_in_a_batch():
     engine, options = qn.load("demo", dtype="float32", speculate=1), {"temperature": 0}
     asked = [user("Repeat: the big red cat sat on a blue mat with my dog")]
     expected = engine.chat(asked, **options)
@@ -97,19 +97,20 @@ def test_the_head_drafts_as_well_after_a_batch():
     steps(engine)
     reply = qn.Reply.join(pieces)
     assert reply.tokens == expected.tokens
-    assert 0 < reply.usage.draft_tokens == reply.usage.accepted_tokens < expected.usage.draft_tokens
+    assert 0 < reply.usage.draft_tokens == reply.usage.accepted_tokens
+    assert reply.usage.draft_tokens >= expected.usage.draft_tokens - 1
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe"])
-@pytest.mark.parametrize("kept", range(1, 7))
+@pytest.mark.parametrize("kept", [1, 2, 3, 4, 9, 15, 16])
 def test_any_prefix_of_a_block_can_be_kept(tiny_folder, name, kept, monkeypatch):
     monkeypatch.setattr(attention, "_SHORT_QUERIES", 8)  # So that a block's attention is divided.
     model, expected = qn.load(tiny_folder(name)).model, tiny.reference(name)
-    block = [*tiny.TOKENS[5 : 5 + kept], *[1] * (6 - kept)]
+    block = [*tiny.TOKENS[5 : 5 + kept], *[1] * (16 - kept)]
     cache = run(model, [tiny.TOKENS[:5]])[1]
     output = model.forward(ForwardBatch(mx.array([block]), verify=True), cache)
     assert_close(model.logits(output.hidden_states)[0, :kept], expected["prefill"][5 : 5 + kept])
-    hidden_states, cache = forward(model, tiny.TOKENS[5 + kept :], output.commit(0, kept))
+    hidden_states, cache = forward(model, tiny.TOKENS[5 + kept :], output.commit([kept]))
     assert_close(model.logits(hidden_states)[0], expected["prefill"][5 + kept :])
     assert_close(cache.fixed["layers.0.linear_attn.ssm_state"][0, :2], expected["memory"])
 
@@ -119,14 +120,12 @@ def watch_blocks(engine):
     passes, run_step = [], engine.scheduler.runner.run
 
     def watched(step):
-        before = [len(proposal.sequence.reply) for proposal in step.proposals]
+        before = [len(sequence.reply) for sequence in step.sequences]
         run_step(step)
         if step.batch.verify:
             assert len(step.output.hidden_states) == len(before)
-            rows = zip(step.proposals, before, strict=True)
-            passes.append(
-                [Row(p.choice, len(p.sequence.reply) - n, p.sequence.is_complete) for p, n in rows]
-            )
+            rows = zip(step.plan.choices, step.sequences, before, strict=True)
+            passes.append([Row(x, len(each.reply) - n, each.is_complete) for x, each, n in rows])
 
     engine.scheduler.runner.run = watched
     return passes
@@ -161,7 +160,7 @@ def test_a_batch_of_blocks_gives_the_plain_replies(
         row = prompts.index(prompt) if prompt in prompts[:-1] else None
         return own(prompt) if row is None else [Knowing(expected[row].tokens, *scripts[row])]
 
-    engine.speculator.drafters, engine.speculator.max_batch = drafters, 6
+    engine.speculator.drafters = drafters
     passes, requests = watch_blocks(engine), [engine.text_request(p, **options) for p in prompts]
     pieces = [submit(engine, request) for request in requests]
     with monkeypatch.context() as patch:
@@ -206,7 +205,7 @@ def test_grammars_stops_and_budgets_hold_inside_a_batch_of_blocks(drafter, sampl
         stop = engine.tokenizer.token_id("<|im_end|>")
         replies = {(*x.prompt,): [*y.tokens, stop] for x, y in zip(requests, expected, strict=True)}
         engine.speculator.drafters = lambda prompt: [Knowing(replies.get((*prompt,), []))]
-    engine.speculator.max_batch, passes = 5, watch_blocks(engine)
+    passes = watch_blocks(engine)
     pieces = [submit(engine, request) for request in requests]
     steps(engine)
     assert not engine.scheduler.batch_failures and max(map(len, passes)) >= 3
@@ -220,19 +219,22 @@ def test_grammars_stops_and_budgets_hold_inside_a_batch_of_blocks(drafter, sampl
     assert_close(values(qn.Reply.join(pieces[0]).logprobs), values(expected[0].logprobs))
 
 
-def test_a_batch_larger_than_the_speculators_does_not_draft(shallow_folder):
-    engine = qn.load(shallow_folder, speculate=2)
-    engine.speculator.max_batch, passes = 2, watch_blocks(engine)
+def test_a_batch_drafts_no_more_than_a_step_takes(shallow_folder, monkeypatch):
+    monkeypatch.setattr("mlx_qnext.engine.speculation.MAX_STEP_ROWS", 5)
+    passes = watch_blocks(engine := qn.load(shallow_folder, speculate=3))
     for n in range(3):
         submit(engine, engine.text_request([n], max_tokens=12 + 6 * n, seed=0, **NO_STOP))
     steps(engine)
     assert {*map(len, passes)} == {1, 2}
+    assert all(
+        row.choice[1] == 1 for rows in passes if len(rows) == 2 for row in rows if row.choice
+    )
 
 
 def test_blocks_that_fail_as_a_batch_go_on_one_by_one(demo):
     """By then the MTP head has read its backlog for drafts that are never verified."""
     engine, asked = qn.load("demo", dtype="float32", speculate=3), ["Hi", "What is 12 + 34?"]
-    engine.speculator.max_batch, forward, passes = 2, engine.model.forward, itertools.count()
+    forward, passes = engine.model.forward, itertools.count()
 
     def fragile(batch, cache):
         if len(batch.tokens) > 1 and next(passes) == 1:
@@ -262,6 +264,6 @@ def test_a_block_is_not_charged_for_waiting_on_the_step_before(shallow_folder, m
             return super().draft(*arguments)
 
     engine.speculator.drafters = lambda prompt: [Slow([0] * 9)]
-    engine.speculator.policy.verified = lambda choice, accepted, seconds: charged.append(seconds)
+    engine.speculator.policy.verified = lambda plan, accepted, seconds: charged.append(seconds)
     engine.generate(PROMPT, max_tokens=8, seed=0, **NO_STOP)
     assert {*charged} == {1}

@@ -3,13 +3,21 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlx_qnext.engine.options import Options
-from mlx_qnext.engine.sampler import Sampler, top_tokens
+from mlx_qnext.engine.sampler import Sampler, Sampling
+from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.kernels.top_tokens import top_tokens
 
 PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
+
+
+def sample(sampling, logits, inputs=None):
+    """logits [T, vocab] of one row -> its tokens."""
+    inputs = None if inputs is None else mx.array([inputs], mx.int32)
+    return Sampler(Kernels(None), logits.shape[1])([sampling], logits[None], inputs).values[0][0]
 
 
 @pytest.mark.parametrize(
@@ -29,8 +37,8 @@ PROBABILITIES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
     ],
 )
 def test_tokens_come_with_the_right_frequencies(options, weights):
-    sampler, logits = Sampler(Options(seed=1, **options), 5), mx.array(np.log(PROBABILITIES))
-    draws = sampler.sample(mx.tile(logits, (2000, 1)), [0] * 1999)
+    sampling, logits = Sampling(Options(seed=1, **options), 5), mx.array(np.log(PROBABILITIES))
+    draws = sample(sampling, mx.tile(logits, (2000, 1)), [0] * 2000)
     seen, expected = (
         np.bincount(np.array(draws), minlength=5) / 2000,
         np.divide(weights, sum(weights)),
@@ -39,11 +47,11 @@ def test_tokens_come_with_the_right_frequencies(options, weights):
     assert np.array_equal(seen > 0, expected > 0)
 
 
-@given(st.integers(1, 3000), st.integers(1, 30), st.booleans())
+@given(st.integers(1, 9000), st.integers(1, 30), st.booleans())
 def test_top_tokens_are_the_top_tokens(size, count, crowded):
     values = np.random.RandomState(size).randint(0, 500, size).astype(np.float32)
     values = np.sort(values) if crowded else values  # Then the best share one block.
-    found = np.array(top_tokens(mx.array(values)[None], count)[0])
+    found = np.array(top_tokens(Kernels(None), mx.array(values)[None], count)[0][0])
     assert len(set(found)) == len(found)
     assert values[found].tolist() == sorted(values, reverse=True)[:count]
 
@@ -58,17 +66,62 @@ def test_top_tokens_are_the_top_tokens(size, count, crowded):
     ],
 )
 def test_penalties_reach_back_through_the_whole_reply(options, logit, penalized):
-    sampler = Sampler(Options(temperature=0, **options), 3)
+    sampling = Sampling(Options(temperature=0, **options), 3)
     for token in [0] * 3 + [2] * 100:
-        sampler.record(mx.array(token))
+        sampling.record(token)
     for rival, winner in ((penalized - 0.01, 0), (penalized + 0.01, 1)):
-        assert sampler.sample(mx.array([[logit, rival, -99.0]])).item() == winner
+        assert sample(sampling, mx.array([[logit, rival, -99.0]])) == [winner]
 
 
-def test_a_draft_from_the_same_logits_is_always_accepted():
-    logits = mx.random.normal((30, 4000), key=mx.random.key(0))
-    sampler, drafts = Sampler(Options(top_k=20, top_p=0.95, presence_penalty=1.5, seed=0), 4000), []
+def test_a_block_is_sampled_as_its_tokens_would_be_one_by_one():
+    logits = mx.random.normal((100, 4000), key=mx.random.key(0)) + 3 * (mx.arange(4000) < 90)
+    options = Options(top_k=20, top_p=0.95, presence_penalty=1.5, frequency_penalty=0.2, seed=0)
+    stepped, tokens = Sampling(options, 4000), [7]
     for row in logits:
-        drafts.append(sampler.sample(row[None], drafts))
-    assert sampler.sample(logits, drafts[:-1]).tolist() == [draft.item() for draft in drafts]
-    assert not mx.array_equal(mx.concatenate(drafts), logits.argmax(axis=-1))
+        stepped.record(tokens[-1])
+        tokens += sample(stepped, row[None])
+    assert sample(Sampling(options, 4000), logits, tokens[:-1]) == tokens[1:]
+    assert tokens[1:] != logits.argmax(axis=-1).tolist() and 64 < len(set(tokens)) < 100
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.7}])
+def test_a_draft_from_the_same_logits_is_the_sample(options):
+    sampler, every = Sampler(Kernels(None), 50), mx.arange(50)[None, None]
+    options = Options(presence_penalty=1.5, logit_bias={3: 1.0}, seed=0, **options)
+    logits, sampling = mx.random.normal((40, 50), key=mx.random.key(0)), Sampling(options, 50)
+    for token, row in enumerate(logits):
+        perturb = sampler.perturb([sampling], mx.array([token]), 1)
+        assert [(row + perturb(every, 0)).argmax().item()] == sample(sampling, row[None], [token])
+        sampling.record(token)
+
+
+MIXED = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 3.0, "logprobs": True},
+    {"top_k": 20, "top_p": 0.8, "presence_penalty": 1.5, "top_logprobs": 2, "logprobs": True},
+    {"top_k": 100, "temperature": 2.0, "logit_bias": {5: 4.0}},
+    {"top_p": 0.9, "top_logprobs": 5, "logprobs": True},
+    {"min_p": 0.1},
+    {},
+]
+
+
+@given(st.lists(st.sampled_from(MIXED), min_size=2, max_size=5), st.integers(0, 99))
+@settings(max_examples=25)
+def test_a_row_is_sampled_alike_in_any_batch_and_when_compiled(batch, seed):
+    random, sampler = np.random.RandomState(seed), Sampler(Kernels(None, compiles=True), 700)
+    logits = mx.array(random.normal(size=(len(batch), 3, 700)), mx.float32)
+    inputs = logits[:, ::-1].argmax(axis=-1).astype(mx.int32)
+    rows = [Sampling(Options(seed=seed + n, **each), 700) for n, each in enumerate(batch)]
+    together = [sampler(rows, logits, inputs) for _ in range(1 + (seed < 5))][-1]
+    exact = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
+    for n, row in enumerate(rows):
+        tokens = sample(row, logits[n], inputs[n].tolist())
+        assert together.values[0][n] == tokens
+        if row.top_logprobs is not None:
+            found = together.logprob(n, 2, row.top_logprobs)
+            assert (found.token, found.logprob) == (
+                tokens[2],
+                pytest.approx(exact[n, 2, tokens[2]]),
+            )
+            assert [x for x, _ in found.top] == [*np.argsort(-exact[n, 2])[: row.top_logprobs]]

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.engine import scheduler
-from mlx_qnext.engine.sampler import Sampler
+from mlx_qnext.engine.sampler import Sampling
 from mlx_qnext.model.kv_cache import KVBuffer, KVCache
 from tests.support import (
     spied,
@@ -31,14 +31,14 @@ def test_state_is_released_exactly_once_under_churn(shallow_folder, seed, monkey
     engine.scheduler.max_batch = 4
     monkeypatch.setattr(scheduler, "_HEADROOM", 0)
     monkeypatch.setattr(type(engine.memory), "holds", lambda _, sizes, chunk: sum(sizes) < 50)
-    record = Sampler.record
+    record = Sampling.record
 
     def fragile(sampler, token):
         if sampler._options.seed == 13 and sampler._position == 2:
             raise RuntimeError("planted")
         record(sampler, token)
 
-    monkeypatch.setattr(Sampler, "record", fragile)
+    monkeypatch.setattr(Sampling, "record", fragile)
     gc.collect()
     buffers = sum(type(each) is KVBuffer for each in gc.get_objects())
     asked, cancelled = [], set()
@@ -58,7 +58,7 @@ def test_state_is_released_exactly_once_under_churn(shallow_folder, seed, monkey
     assert engine.scheduler.preemptions > 3 and not engine.scheduler.waiting
     assert not any(each.batch for each, *_ in asked)
 
-    monkeypatch.setattr(Sampler, "record", record)
+    monkeypatch.setattr(Sampling, "record", record)
     for request, options, items in asked:
         expected = solo(cold, request.prompt, frequency_penalty=0.5, **options).tokens
         errors = [item for item in items if isinstance(item, Exception)]

@@ -7,7 +7,7 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.engine import service
-from mlx_qnext.engine.sampler import Sampler
+from mlx_qnext.engine.sampler import Sampling
 from mlx_qnext.engine.service import BusyError, Service
 from mlx_qnext.model.kv_cache import KVCache
 from mlx_qnext.util.numbers import checked_number
@@ -36,7 +36,7 @@ def test_the_service_tells_the_truth_about_its_engine(monkeypatch):
     served = Service(lambda: qn.load("demo", dtype="float32"))
     assert ask(served).finish_reason == "stop" and served.fault() is None
     with monkeypatch.context() as refusing:
-        refusing.setattr(Sampler, "record", lambda *_: checked_number("n", "", True, 0, 0))
+        refusing.setattr(Sampling, "record", lambda *_: checked_number("n", "", True, 0, 0))
         assert isinstance(ask(served), qn.QNextError)
     assert ask(served).usage.cached_tokens
     with monkeypatch.context() as broken:

@@ -84,7 +84,7 @@ def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, 
     chat_like_cold(engine, cold, [*messages, answer(ours), user("Hi")], 8, preserve_thinking=True)
 
 
-@pytest.mark.parametrize("speculate", [1, 3, 5, True])
+@pytest.mark.parametrize("speculate", [1, 3, 15, True])
 @pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLED])
 @pytest.mark.thinned(3)
 def test_the_demo_says_the_same_with_its_own_head(speculate, options):
@@ -92,13 +92,18 @@ def test_the_demo_says_the_same_with_its_own_head(speculate, options):
     for text in ("What is 58 + 67?", "Replace cat with dog: the red cat sat on the mat"):
         reply = ours.chat([user(text)], max_tokens=60, **options)
         assert reply == plain.chat([user(text)], max_tokens=60, **options)
-        assert speculate is True or 0.2 * reply.usage.draft_tokens < reply.usage.accepted_tokens
+        assert (
+            speculate is True
+            or 0.2 * min(5 / speculate, 1) * reply.usage.draft_tokens < reply.usage.accepted_tokens
+        )
 
 
 def test_sampled_pairs_come_with_the_models_frequencies(shallow_folder):
-    """Drafts come from a random head, and the second token is under a penalty."""
+    """The draft is right about a third of the time, and the second token is under a penalty."""
     engine, allowed, runs = qn.load(shallow_folder, speculate=2), [10, 20, 30], 600
     options = {"logit_bias": dict.fromkeys(allowed, 100), "presence_penalty": 0.7, "max_tokens": 3}
+
+    knowing(engine, [20] * 3)
 
     def chances(said):
         logits = np.array(engine.forward([*PROMPT, *said]).logits)[allowed]
@@ -122,7 +127,7 @@ def test_lookup_offers_what_followed_before(history, following, most):
         drafter.note(token)
     earlier = [n for n in range(3, len(history)) if history[n - 3 : n] == history[-3:]]
     if (depth := drafter.offer(None, most)) and drafter.follows(lambda: following):
-        drafts = [following, *map(int, drafter.draft(None, None, None, depth)[0])]
+        drafts = [following, *drafter.draft(depth)]
         assert any([*history, *drafts][n : n + depth + 1] == drafts for n in earlier)
     else:
         assert not earlier or {history[n] for n in earlier} != {following}

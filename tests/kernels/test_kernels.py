@@ -16,6 +16,7 @@ from tests.support.paths import ROOT
 
 KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - {"common"}
 MATMULS = {"few_row_matmul", "simdgroup_matmul"}
+STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
 pytestmark = kernel_cases.needs_runner
@@ -28,7 +29,7 @@ def test_the_required_backend_is_in_use():
 
 
 def test_every_kernel_has_cases():
-    assert {operation.name for operation, _, _ in CASES} == KERNELS
+    assert {operation.name for operation, _, _ in CASES} == KERNELS | STEP_MODES
 
 
 @every_case

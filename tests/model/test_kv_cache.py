@@ -61,7 +61,7 @@ def test_decoding_verifying_and_cancelling_write_in_place(tiny_folder):
         block = ForwardBatch(mx.array([[*tiny.TOKENS[5:7], 1, 2]]), verify=True)
         output = model.forward(block, snapshot)
         mx.eval(output.hidden_states)
-        cache = output.commit(0, 2)
+        cache = output.commit([2])
         del output  # It can still commit the rejected tokens, so they may not be overwritten.
         assert address(cache) == before
         for position in range(7, 11):
@@ -75,7 +75,7 @@ def test_a_commit_keeps_the_entries_that_are_not_the_models(tiny_folder):
     cache = ModelCache.join([model.new_cache(), model.new_cache()])
     cache = replace(cache, fixed=cache.fixed | {"drafter": mx.array([[3], [4]])})
     output = model.forward(ForwardBatch(mx.ones((2, 3), mx.int32), verify=True), cache)
-    assert output.commit(1, 2).fixed["drafter"].tolist() == [[4]]
+    assert output.commit([1, 2]).fixed["drafter"].tolist() == [[3], [4]]
 
 
 def test_the_graph_behind_a_step_does_not_grow(tiny_folder):

@@ -45,7 +45,7 @@ class Knowing:
     name = "knowing"
 
     def __init__(self, reply, right=99, most=99):
-        self.reply, self.right, self.most, self.said = [*reply, *[0] * 9], right, most, 0
+        self.reply, self.right, self.most, self.said = [*reply, *[0] * 20], right, most, 0
 
     def offer(self, cache, most):
         return min(most, self.most)
@@ -53,9 +53,9 @@ class Knowing:
     def follows(self, peek):
         return True
 
-    def draft(self, token, cache, sampler, length):
+    def draft(self, length):
         true = self.reply[self.said + 1 : self.said + 1 + length]
-        return mx.array([t ^ (n == self.right) for n, t in enumerate(true)], mx.int32), cache
+        return [t ^ (n == self.right) for n, t in enumerate(true)]
 
     def note(self, token):
         self.said += 1

@@ -6,7 +6,15 @@ Lengths of 1, 7 and 8 matter, because Metal moves inputs of under 8 elements to 
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.kernels import attention, decode_attention, gated_delta, matmul, moe, pointwise
+from mlx_qnext.kernels import (
+    attention,
+    decode_attention,
+    gated_delta,
+    matmul,
+    moe,
+    pointwise,
+    top_tokens,
+)
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
@@ -41,6 +49,20 @@ def delta_inputs(draw, rows, tokens, heads, taps=4, scale=1):
 def conv(draw, *sizes):
     projected, conv_state, _, layer = delta_inputs(draw, *sizes)
     return projected, conv_state, layer
+
+
+def fold(draw, rows, tokens, heads):
+    """What follows each count is NaN, as a rejected draft may be."""
+    projected, *rest = delta_inputs(draw, rows, tokens, heads)
+    counts = [tokens, 1, 2, 7, 0, 0, 0, 0]
+    for row in range(rows):
+        projected[row, counts[row] :] = mx.nan
+    return projected, *rest, mx.array(counts, mx.uint32)
+
+
+def top(draw, rows, size, count):
+    # Coarse values, so that many tokens tie.
+    return mx.round(draw(rows, size, scale=2)), count
 
 
 def scan(draw, *sizes):
@@ -117,12 +139,11 @@ _SIZES = [
     (gated_delta.GATED_DELTA_SCAN, scan, [(1, 8, WIDE_VALUES), (1, 1, (1, 2, 256, 32))]),
     (gated_delta.GATED_NORM, gated_norm, [(1, 2, REAL), (2, 3, WIDE_KEYS)]),
     (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 1, REAL), (3, 1, WIDE_KEYS, 4, 50)]),
-    (
-        gated_delta.GATED_DELTA_STEP,
-        delta_inputs,
-        [(1, 1, WIDE_VALUES, 2), (1, 6, (1, 1, 256, 256))],
-    ),
-    (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 4, (2, 6, 128, 128)), (2, 2, WIDE_KEYS)]),
+    (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 1, (1, 1, 256, 256), 2)]),
+    (gated_delta.GATED_DELTA_BLOCK, delta_inputs, [(1, 16, (1, 2, 128, 128)), (2, 2, WIDE_KEYS)]),
+    (gated_delta.GATED_DELTA_VERIFY, delta_inputs, [(2, 9, WIDE_VALUES, 2)]),
+    (gated_delta.GATED_DELTA_FOLD, fold, [(4, 16, WIDE_KEYS)]),
+    (top_tokens.TOP_TOKENS, top, [(2, 70_000, 20), (1, 300, 64), (3, 5, 5)]),
     (
         attention.ATTENTION_INPUTS,
         attention_inputs,
