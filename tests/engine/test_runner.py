@@ -97,8 +97,8 @@ def test_the_head_drafts_as_well_in_a_batch():
     steps(engine)
     reply = qn.Reply.join(pieces)
     assert reply.tokens == expected.tokens
-    assert 0 < reply.usage.draft_tokens == reply.usage.accepted_tokens
-    assert reply.usage.draft_tokens >= expected.usage.draft_tokens - 1
+    assert reply.usage.draft_tokens == expected.usage.draft_tokens
+    assert reply.usage.accepted_tokens == expected.usage.accepted_tokens > 10
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe"])
