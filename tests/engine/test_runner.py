@@ -11,7 +11,6 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.engine import runner, scheduler
-from mlx_qnext.model import attention
 from mlx_qnext.model.interface import ForwardBatch
 from mlx_qnext.model.kv_cache import KVCache
 from tests.support import (
@@ -103,8 +102,7 @@ def test_the_head_drafts_as_well_in_a_batch():
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe"])
 @pytest.mark.parametrize("kept", [1, 2, 3, 4, 9, 15, 16])
-def test_any_prefix_of_a_block_can_be_kept(tiny_folder, name, kept, monkeypatch):
-    monkeypatch.setattr(attention, "_SHORT_QUERIES", 8)  # So that a block's attention is divided.
+def test_any_prefix_of_a_block_can_be_kept(tiny_folder, name, kept):
     model, expected = qn.load(tiny_folder(name)).model, tiny.reference(name)
     block = [*tiny.TOKENS[5 : 5 + kept], *[1] * (16 - kept)]
     cache = run(model, [tiny.TOKENS[:5]])[1]
