@@ -18,7 +18,7 @@ import numpy as np
 
 from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.outputs import Logprob
-from mlx_qnext.errors import ModelError
+from mlx_qnext.errors import NotANumberError
 from mlx_qnext.kernels.compiled import Compiled
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.top_tokens import top_tokens
@@ -186,8 +186,8 @@ def chunk_logprobs(
     return found
 
 
-def not_a_number() -> ModelError:
-    return ModelError(
+def not_a_number() -> NotANumberError:
+    return NotANumberError(
         "The model's output is not a number: its weights or its adapter are damaged, or "
         "float16 overflowed. Try dtype bfloat16 or float32, or download the model again."
     )

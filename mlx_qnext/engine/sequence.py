@@ -22,7 +22,7 @@ from mlx_qnext.engine.sampler import (
     logprobs_of,
     not_a_number,
 )
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import QNextError, explained
 from mlx_qnext.text.constraints.mask import GrammarMask
 
 Deliver = Callable[[Reply | Exception], None]
@@ -194,7 +194,7 @@ class Sequence:
     def end(self, last: Reply | Exception) -> None:
         if not self.ended:
             self.ended = True
-            self._deliver(last)
+            self._deliver(explained(last) if isinstance(last, Exception) else last)
 
     def _sampled(self) -> tuple[Samples, int, int]:
         if self._sample is None:
