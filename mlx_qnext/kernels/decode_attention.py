@@ -74,6 +74,22 @@ class DecodeAttention:
             return self._parts(queries, buffers, lengths)
         return self.mlx(queries, buffers, lengths)
 
+    def with_tails(
+        self,
+        queries: mx.array,
+        buffers: Sequence[mx.array],
+        lengths: Sequence[int],
+        tails: Sequence[mx.array],
+        tail_lengths: Sequence[int],
+    ) -> Sequence[mx.array]:
+        """As a call, for one token whose context goes on from each buffer into a second one."""
+        if self._won and self._usable:
+            own = self._parts(queries, buffers, lengths), self._parts(queries, tails, tail_lengths)
+            return [mx.concatenate(list(pair), axis=3) for pair in zip(*own, strict=True)]
+        rows = zip(buffers, lengths, tails, tail_lengths, strict=True)
+        joined = [mx.concatenate([x[:, :, :n], y[:, :, :m]], axis=2) for x, n, y, m in rows]
+        return self.mlx(queries, joined, [array.shape[2] for array in joined])
+
     def finish(self, projected: mx.array, attended: Sequence[mx.array]) -> mx.array:
         """What a call returned -> gated, [B, T, Hq * D]. Unlike the call, this can be compiled."""
         run, heads = self._kernels.run, self._heads

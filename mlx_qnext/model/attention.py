@@ -1,5 +1,6 @@
 """The attention mixer. Only its two middle stages depend on the context's length."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -11,6 +12,10 @@ from mlx_qnext.model.cache import CacheLayout
 from mlx_qnext.model.kv_cache import KVCache
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.stack import Context, Stage
+
+# If the cache also has an entry with this suffix, single tokens are appended there instead. The
+# first buffer is then only read, so passes that follow one another on the GPU do not copy it.
+TAIL = ".tail"
 
 
 @dataclass(frozen=True)
@@ -40,14 +45,21 @@ class Attention:
         self, context: Context, projected: mx.array, queries: mx.array, keys_values: mx.array
     ) -> list[mx.array]:
         (name,), rows = self.entries, mx.split(keys_values, len(keys_values))
+        name += TAIL if name + TAIL in context.appended else ""
         context.appended[name] = tuple(map(KVCache.append, context.appended[name], rows))
         return [projected, queries]
 
     def _attend(self, context: Context, projected: mx.array, queries: mx.array) -> list[mx.array]:
-        (caches,) = (context.appended[name] for name in self.entries)
-        buffers, lengths = [x.buffer.array for x in caches], [x.length for x in caches]
+        (name,) = self.entries
+        stored = _stored(context.appended[name])
+        if tails := context.appended.get(name + TAIL):
+            return [projected, *self.decode.with_tails(queries, *stored, *_stored(tails))]
         attend = self.decode if context.stepwise else self.decode.mlx
-        return [projected, *attend(queries, buffers, lengths)]
+        return [projected, *attend(queries, *stored)]
 
     def _output(self, context: Context, projected: mx.array, *attended: mx.array) -> list[mx.array]:
         return [self.output(self.decode.finish(projected, attended))]
+
+
+def _stored(caches: Sequence[KVCache]) -> tuple[list[mx.array], list[int]]:
+    return [cache.buffer.array for cache in caches], [cache.length for cache in caches]

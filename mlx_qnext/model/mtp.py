@@ -11,7 +11,8 @@ import mlx.core as mx
 
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.top_tokens import top_tokens
-from mlx_qnext.model.cache import Backlog, CacheLayout, ModelCache
+from mlx_qnext.model.attention import TAIL
+from mlx_qnext.model.cache import AppendEntry, Backlog, CacheLayout, ModelCache
 from mlx_qnext.model.draft_model import CANDIDATES, Perturb
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.linear import Linear
@@ -20,6 +21,8 @@ from mlx_qnext.model.stack import Context, Stack
 # A BPE vocabulary starts with its commonest tokens, so drafts come from this many of the first.
 SHORTLIST = 65536
 _MAX_BACKLOG = 32  # Tokens.
+# MLX copies a buffer that the draft before still reads. Below this, that costs less than a tail.
+_LONG_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class MtpHead:
         """Runs once for each draft, on its own output after the first."""
         hidden, cache = self.predict(cache, tokens[:, None])
         drafts: list[mx.array] = []
-        scratch = cache
+        scratch = self._with_tails(cache) if max(self._starts(cache)) >= _LONG_CONTEXT else cache
         for index in range(length):
             if index:
                 hidden, scratch = self(hidden, drafts[-1], scratch)
@@ -132,7 +135,15 @@ class MtpHead:
 
     def _starts(self, cache: ModelCache) -> list[int]:
         """RoPE is relative, so the length of the head's own cache serves as the position."""
-        return [kv.length for kv in cache.appended[next(iter(self.layout))]]
+        (name,) = self.layout
+        entries = (cache.appended[each] for each in (name, name + TAIL) if each in cache.appended)
+        return [sum(kv.length for kv in row) for row in zip(*entries, strict=True)]
+
+    def _with_tails(self, cache: ModelCache) -> ModelCache:
+        ((name, entry),) = self.layout.items()
+        assert isinstance(entry, AppendEntry)
+        tails = tuple(entry.empty(MAX_STEP_TOKENS) for _ in cache.lengths)
+        return replace(cache, appended=cache.appended | {name + TAIL: tails})
 
 
 def _joined(*arrays: mx.array) -> mx.array:

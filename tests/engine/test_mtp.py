@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -14,7 +15,9 @@ from mlx_qnext.checkpoint.mtp import published_mtp
 from mlx_qnext.cli import choose
 from mlx_qnext.cli.options import LoadFlags
 from mlx_qnext.engine.sampler import Sampler, Samples
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import ModelCache
+from mlx_qnext.model.kv_cache import KVCache
 from tests.support import (
     assert_close,
     forward,
@@ -26,6 +29,7 @@ from tests.support import (
 from tests.support.engines import (
     Knowing,
 )
+from tests.support.kernel_cases import RUNNER, needs_runner
 from tests.support.terminal import Terminal
 
 
@@ -103,6 +107,29 @@ def test_a_batch_drafts_as_each_row_does_alone(tiny_folder):
     drafts, cache = mtp.draft(tokens, ModelCache.join(caches), 3, None)
     assert drafts.tolist() == alone
     assert [kv.length for kv in cache.appended["mtp.layers.0.self_attn.kv"]] == [1, 20, 5]
+
+
+@pytest.mark.parametrize(
+    "runner", [None, pytest.param(RUNNER, marks=[*needs_runner, pytest.mark.lengthy])]
+)
+def test_later_drafts_of_a_long_context_neither_wait_nor_write_its_buffer(
+    tiny_folder, monkeypatch, runner
+):
+    monkeypatch.setattr("mlx_qnext.engine.loading.make_kernels", lambda _: Kernels(runner))
+    engine, outputs = qn.load(tiny_folder("dense")), []
+    mtp, empty = engine.speculator.mtp, engine.scheduler.runner.new_cache(0)
+    hidden_states, cache = forward(engine.model, tiny.TOKENS[:9], empty)
+    cache = mtp.observe(cache, mx.array([tiny.TOKENS[:9]]), hidden_states)
+    mtp = replace(mtp, lm_head=lambda x: outputs.append(x) or engine.model.logits(x))
+    mtp.draft(mx.array([5]), cache, 4, None)
+    appended, append = [], KVCache.append
+    with monkeypatch.context() as patch:
+        patch.setattr("mlx_qnext.model.mtp._LONG_CONTEXT", 9)
+        patch.setattr(KVCache, "append", lambda kv, x: appended.append(kv.length) or append(kv, x))
+        patch.setattr(mx, "eval", lambda *_: pytest.fail("It waited."))
+        mtp.draft(mx.array([5]), cache, 4, None)
+    assert appended == [0, 0, 1, 2]
+    assert_close(mx.concatenate(outputs[4:]), mx.concatenate(outputs[:4]))
 
 
 def test_the_shortlist_drafts_until_the_text_leaves_it(monkeypatch):

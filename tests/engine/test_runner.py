@@ -11,10 +11,13 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.engine import runner, scheduler
+from mlx_qnext.kernels.chip import Chip
 from mlx_qnext.model.interface import ForwardBatch
 from mlx_qnext.model.kv_cache import KVCache
 from tests.support import (
+    answer,
     assert_close,
+    chat_like_cold,
     forward,
     run,
     spied,
@@ -23,6 +26,7 @@ from tests.support import (
     tiny,
     user,
 )
+from tests.support.chips import M1, M4_MAX, M5
 from tests.support.engines import (
     NO_STOP,
     PROMPT,
@@ -265,3 +269,55 @@ def test_a_block_is_not_charged_for_waiting_on_the_step_before(shallow_folder, m
     engine.speculator.policy.verified = lambda plan, accepted, seconds: charged.append(seconds)
     engine.generate(PROMPT, max_tokens=8, seed=0, **NO_STOP)
     assert {*charged} == {1}
+
+
+@pytest.mark.parametrize("speculate", [False, 2])
+@pytest.mark.parametrize("chip", [M1, M4_MAX, M5, Chip("cuda")], ids=lambda chip: chip.name)
+@pytest.mark.thinned(3)
+def test_only_a_macs_decode_steps_get_large_command_buffers(
+    shallow_folder, monkeypatch, chip, speculate
+):
+    engine, limits, submit_now = qn.load(shallow_folder, speculate=speculate), set(), mx.async_eval
+    engine.model.kernels.chip, request = chip, engine.text_request(PROMPT * 4, max_tokens=6)
+
+    def watched(*arrays):
+        limits.add((request.is_decoding, mx.config.get("MLX_MAX_MB_PER_BUFFER", 0)))
+        submit_now(*arrays)
+
+    monkeypatch.setattr(mx, "async_eval", watched)
+    submit(engine, request)
+    while not request.is_decoding:
+        steps(engine, 1)
+    assert {limit for _, limit in limits} == {0}
+    limits.clear()
+    steps(engine)
+    assert limits == {(True, 2**20 if chip.backend == "metal" else 0)}
+    monkeypatch.setenv("MLX_MAX_MB_PER_BUFFER", "64")
+    assert chip.step_settings == {}
+
+
+@pytest.mark.parametrize("length", [12, 24], ids=["a step", "a prefill"])
+def test_snapshots_inside_a_pass_are_those_of_separate_passes(tiny_folder, length):
+    model, expected = qn.load(tiny_folder("next_unusual")).model, tiny.reference("next_unusual")
+    batch = ForwardBatch(mx.array([tiny.TOKENS[2:length]]), cuts=[1, 2, 7])
+    output = model.forward(batch, run(model, [tiny.TOKENS[:2]])[1])
+    assert_close(model.logits(output.hidden_states)[0], expected["prefill"][2:length])
+    for cache, end in zip([*output.snapshots, output.cache], (3, 4, 9, length), strict=True):
+        assert cache.lengths == (end,)
+        for name, array in run(model, [tiny.TOKENS[:end]])[1].fixed.items():
+            assert_close(cache.fixed[name], array)
+    hidden_states, _ = forward(model, tiny.TOKENS[4:], output.snapshots[1])
+    assert_close(model.logits(hidden_states)[0], expected["prefill"][4:])
+
+
+def test_a_new_turn_is_one_pass():
+    engine, cold = spied("demo"), spied("demo", speculate=False)
+    messages = []
+    for text in ("Hi", "What is 12 + 34?", "Repeat: the red cat"):
+        messages.append(user(text))
+        reply = chat_like_cold(engine, cold, messages, max_tokens=20)
+        assert engine.model.passes[0] == engine.model.prefilled
+        messages.append(answer(reply))
+    assert reply.usage.cached_tokens > 20
+    edited = chat_like_cold(engine, cold, [*messages[:-2], user("What are you?")])
+    assert edited.usage.cached_tokens > reply.usage.cached_tokens

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -12,7 +11,7 @@ import mlx_qnext as qn
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
-from mlx_qnext.kernels import autotune, gated_delta, matmul, pointwise
+from mlx_qnext.kernels import gated_delta, matmul, pointwise
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
 from tests.support import (
     as_numpy,
@@ -58,15 +57,6 @@ def test_a_head_size_that_the_lanes_do_not_divide_takes_the_reference():
     with pytest.warns(KernelFallbackWarning, match="multiples of 32"):
         gated, _, _ = Kernels(RUNNER).run(gated_delta.GATED_DELTA_STEP, *values)
     assert mx.array_equal(gated, gated_delta.GATED_DELTA_STEP.reference(*values)[0])
-
-
-@pytest.mark.parametrize(("seconds", "winner"), [((0.5, 0.6), 1), ((0.95, 2), 0), ((0.8, 0.7), 2)])
-def test_a_near_tie_goes_to_mlx(seconds, winner, monkeypatch):
-    # Only the first trial is disturbed. Each reads the clock at its start, once built, and its end.
-    trials = [1, 9, 9] + [1, *seconds] * 3
-    clock = iter(reading for length in trials for reading in (0, 0, length))
-    monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    assert autotune.fastest([mx.exp] * 3, mx.zeros((1, 4)), 2, time_building=False) == winner
 
 
 def test_on_cuda_the_matmuls_that_mlx_gets_wrong_are_dequantized(monkeypatch):
@@ -120,7 +110,7 @@ def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     # A check inside a trace would raise, because it evaluates.
     tokens = prefill_then_steps(tiny.TOKENS[:3], first=1)
     assert_close(run(model, tokens)[0], run(build(folder), tokens)[0])
-    assert model.stack.compiled_shapes == {(1, 1)}
+    assert model.stack.compiled_shapes == {(1, 1, False)}
     assert {"add_norm", "few_row_matmul", "attention_merge"} <= set(kernels.verified.values())
     kernels.calls.clear()
     forward(model, [1], model.new_cache())

@@ -1,5 +1,7 @@
-"""Pins the launches of one decode step on Metal, before compilation, for the published shapes."""
+"""Pins the launches and command buffers of one decode step on Metal, for the published shapes."""
 
+import functools
+import math
 from collections import Counter
 
 import mlx.core as mx
@@ -11,7 +13,7 @@ from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.kernels.backend import run_on_metal
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import ForwardBatch
-from tests.support.chips import Prefers
+from tests.support.chips import M1, M4_MAX, M5, Prefers
 
 # Widths do not change the count, so they are small.
 NARROW = {
@@ -82,3 +84,60 @@ def test_launches_per_token(shape, experts, launches, kernels, monkeypatch):
     mx.eval(cache.arrays())
     found = trace(model, cache)
     assert (found.total(), found["CustomKernel"]) == (launches, kernels), found
+
+
+# MLX commits a command buffer past this many operations, or this many 2**20 elements of inputs.
+LIMITS = {M1: (40, 40), M4_MAX: (50, 50), M5: (40, 40)}
+
+
+@functools.cache
+def inputs_of_each_launch(shape):
+    """For a decode step at the real widths: the sizes of each launch's inputs, by name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mx, "eval", lambda *_: None)  # So the weights take no memory.
+        patch.setattr(mx, "contiguous", lambda x: x)  # MLX cannot export it.
+        patch.setattr(mx.fast, "scaled_dot_product_attention", attention)
+        checkpoint = open_checkpoint(SHAPES[shape], random_tensors(SHAPES[shape]))
+        model = checkpoint.architecture.build(checkpoint.builder(Unchecked("fused"), mx.bfloat16))
+        entries, cache = [], model.new_cache()
+
+        def decode(x):
+            return model.logits(model.stack([x], [0], cache, stepwise=True)[0])
+
+        x = mx.zeros((1, 1, model.config.hidden_size), mx.bfloat16)
+        mx.export_function(entries.append, decode, x)
+    live = {name for each in entries if each["type"] == "inputs" for name, *_ in each["inputs"]}
+    launches = []
+    for each in (each for each in entries if each["type"] == "primitive"):
+        sizes = {name: math.prod(size) for name, size, _ in each["inputs"]}
+        if live & sizes.keys():  # The other primitives make the weights.
+            live.update(name for name, *_ in each["outputs"])
+            launches += [] if each["name"] in VIEWS else [sizes]
+    return launches
+
+
+def command_buffers(launches, most_operations, most_size):
+    buffers, operations, inputs = 0, 0, {}
+    for sizes in launches:
+        operations, inputs = operations + 1, inputs | sizes
+        if operations > most_operations or sum(inputs.values()) >> 20 > most_size:
+            buffers, operations, inputs = buffers + 1, 0, {}
+    return buffers + bool(operations)
+
+
+@pytest.mark.parametrize(
+    ("shape", "chip", "by_default", "ours"),
+    [
+        ("27B", M1, 0, 0),
+        ("27B", M4_MAX, 0, 0),
+        ("27B", M5, 0, 0),
+        ("35B-A3B", M1, 0, 0),
+        ("35B-A3B", M4_MAX, 0, 0),
+        ("35B-A3B", M5, 0, 0),
+        ("Next-80B-A3B", M4_MAX, 0, 0),
+    ],
+)
+def test_calculated_command_buffers_per_token(shape, chip, by_default, ours):
+    launches, (operations, size) = inputs_of_each_launch(shape), LIMITS[chip]
+    sizes = size, chip.step_settings["MLX_MAX_MB_PER_BUFFER"]
+    assert [command_buffers(launches, operations, each) for each in sizes] == [by_default, ours]
