@@ -128,13 +128,13 @@ def command_buffers(launches, most_operations, most_size):
 @pytest.mark.parametrize(
     ("shape", "chip", "by_default", "ours"),
     [
-        ("27B", M1, 0, 0),
-        ("27B", M4_MAX, 0, 0),
-        ("27B", M5, 0, 0),
-        ("35B-A3B", M1, 0, 0),
-        ("35B-A3B", M4_MAX, 0, 0),
-        ("35B-A3B", M5, 0, 0),
-        ("Next-80B-A3B", M4_MAX, 0, 0),
+        ("27B", M1, 65, 14),
+        ("27B", M4_MAX, 65, 12),
+        ("27B", M5, 65, 14),
+        ("35B-A3B", M1, 80, 9),
+        ("35B-A3B", M4_MAX, 41, 7),
+        ("35B-A3B", M5, 80, 9),
+        ("Next-80B-A3B", M4_MAX, 97, 9),
     ],
 )
 def test_calculated_command_buffers_per_token(shape, chip, by_default, ours):
