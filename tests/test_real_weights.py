@@ -152,15 +152,14 @@ def test_trained_activations_pass_through_our_kernels(
     logits, _ = run(model, pieces)
 
     passes = len(pieces)
-    attended = (passes - 1) * LAYERS
     assert not model.kernels.fallbacks
     assert +counts == {
         kernel: passes * (4 * LAYERS + 1),
         "add_norm": passes * (2 * LAYERS + 1),
         "attention_inputs": passes * LAYERS,
         "swiglu": passes * LAYERS,
-        "attention_parts": attended,
-        "attention_merge": attended,
+        "attention_parts": passes * LAYERS,
+        "attention_merge": passes * LAYERS,
     }
     assert largest[0] > 1000, "the outliers that this test is for"
     ours, theirs = (distances(x, references(mx.float32)) for x in (logits, references(dtype)))
