@@ -42,7 +42,7 @@ _FEWEST_PARTS = 16  # For one token, so that one long sequence does not hold up 
 _MOST_PARTS = 128
 
 # The sizes at which our kernels race MLX's attention. Each stands for the sizes around it.
-_ROWS, _TOKENS, _CONTEXTS = (1, 4), (1, 4, 8), (2048, 16384)
+_ROWS, _TOKENS, _CONTEXTS = (1, 8), (1, 4, 8), (2048, 16384)
 _LONG_CONTEXT = 8192
 _RACE_BYTES = 2**26  # The most in each of a race's two buffers.
 
@@ -73,6 +73,22 @@ class DecodeAttention:
         if size in self._won and self._usable:
             return self._parts(queries, buffers, lengths)
         return self.mlx(queries, buffers, lengths)
+
+    def with_tails(
+        self,
+        queries: mx.array,
+        buffers: Sequence[mx.array],
+        lengths: Sequence[int],
+        tails: Sequence[mx.array],
+        tail_lengths: Sequence[int],
+    ) -> Sequence[mx.array]:
+        """As a call, for one token whose context goes on from each buffer into a second one."""
+        if self._won and self._usable:
+            own = self._parts(queries, buffers, lengths), self._parts(queries, tails, tail_lengths)
+            return [mx.concatenate(list(pair), axis=3) for pair in zip(*own, strict=True)]
+        rows = zip(buffers, lengths, tails, tail_lengths, strict=True)
+        joined = [mx.concatenate([x[:, :, :n], y[:, :, :m]], axis=2) for x, n, y, m in rows]
+        return self.mlx(queries, joined, [array.shape[2] for array in joined])
 
     def finish(self, projected: mx.array, attended: Sequence[mx.array]) -> mx.array:
         """What a call returned -> gated, [B, T, Hq * D]. Unlike the call, this can be compiled."""
