@@ -17,6 +17,7 @@ from tests.support.paths import ROOT
 HELPERS = {"common", "quantized", "routing"}
 KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - HELPERS
 MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
+DRAFTING = {"dynamic_conv", "select_path", "slide_window"}
 STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
@@ -52,7 +53,7 @@ def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     logits, _ = run(model, prefill_then_steps(tiny.TOKENS[:13], first=11))
     assert_close(logits, tiny.reference(name)["decode"][:13])
-    used = KERNELS - MATMULS if name in tiny.CONFIGS else PLAIN_KERNELS
+    used = KERNELS - MATMULS - DRAFTING if name in tiny.CONFIGS else PLAIN_KERNELS
     assert set(model.kernels.verified.values()) == used
 
 

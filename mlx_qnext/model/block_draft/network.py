@@ -22,6 +22,7 @@ from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import MLP
 
 Fixed = dict[str, mx.array]
+Sublayer = Callable[[mx.array], mx.array]
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class DynamicConv:
     project: Linear
     base: mx.array  # float32 [2, taps, hidden]
 
-    def around(self, sublayer: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
+    def around(self, sublayer: Sublayer, x: mx.array) -> mx.array:
         dynamic = self.project(x)
         (x,) = self.kernels.run(DYNAMIC_CONV, x, dynamic, self.base, 0)
         return self.kernels.run(DYNAMIC_CONV, sublayer(x), dynamic, self.base, 1)[0]
@@ -151,7 +152,7 @@ class DraftNetwork:
         update = update.astype(tapped.dtype)
         residual, eps = mx.zeros_like(update), config.body.norm_eps
         for index, layer in enumerate(self.layers):
-            sublayers = partial(attention, index), layer.mlp
+            sublayers: list[Sublayer] = [partial(attention, index), layer.mlp]
             for sublayer, gain, conv in zip(sublayers, layer.gains, layer.convs, strict=True):
                 residual, x = self.kernels.run(ADD_NORM, residual, update, gain, eps)
                 update = conv.around(sublayer, x) if conv else sublayer(x)
@@ -189,7 +190,9 @@ class DraftNetwork:
         keys = np.arange(-window, size, dtype=np.int32)
         back = np.arange(size)[:, None] - keys
         is_near = (back < window) & (back >= 0 if self.config.sliding_is_causal else back > -window)
-        return mx.array(is_near) & (fixed[POSITION][:, None, None, None] >= mx.array(-keys))
+        # The position that the anchor must have reached for each slot to be visible.
+        needed = np.where(is_near, -keys, np.iinfo(np.int32).max).astype(np.int32)
+        return fixed[POSITION][:, None, None, None] >= mx.array(needed)
 
 
 def _attention(
