@@ -14,6 +14,7 @@ from mlx_qnext.errors import QNextError
 _TEXT_PREFIX = re.compile(r"^(model\.|language_model\.)*")
 _VISION_PREFIX = re.compile(r"^(visual|vision_tower)\.")
 _ONE_EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)\.(.*)")
+_FUSED_EXPERTS = re.compile(r"(.*)\.experts\.(gate_up_proj|down_proj)(\.weight|\.scales|\.biases)?")
 
 
 @dataclass
@@ -26,10 +27,14 @@ class Parts:
     vision: StoredTensors = field(default_factory=dict)
 
 
+def without_prefix(name: str) -> str:
+    return _TEXT_PREFIX.sub("", name)
+
+
 def sort_tensors(tensors: StoredTensors) -> Parts:
     parts = Parts()
     for stored_name, tensor in tensors.items():
-        name = _TEXT_PREFIX.sub("", stored_name)
+        name = without_prefix(stored_name)
         if name.startswith("mtp."):
             parts.mtp[name.removeprefix("mtp.")] = tensor
         elif _VISION_PREFIX.match(name):
@@ -44,14 +49,15 @@ def _stack_experts(tensors: StoredTensors) -> StoredTensors:
     result: StoredTensors = {}
     singles: dict[tuple[str, str], dict[int, Stored]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        mlp, _, fused = name.partition(".experts.")
         if match := _ONE_EXPERT.fullmatch(name):
             singles[match[1], match[3]][int(match[2])] = tensor
-        elif fused == "gate_up_proj" and len(tensor.shape) == 3:
-            result[f"{mlp}.switch_mlp.gate_proj.weight"] = half_of_each(tensor, 0)
-            result[f"{mlp}.switch_mlp.up_proj.weight"] = half_of_each(tensor, 1)
-        elif fused == "down_proj":
-            result[f"{mlp}.switch_mlp.down_proj.weight"] = tensor
+        elif (match := _FUSED_EXPERTS.fullmatch(name)) and len(tensor.shape) == 3:
+            stack, part = f"{match[1]}.switch_mlp", match[3] or ".weight"
+            if match[2] == "down_proj":
+                result[f"{stack}.down_proj{part}"] = tensor
+            else:
+                result[f"{stack}.gate_proj{part}"] = half_of_each(tensor, 0)
+                result[f"{stack}.up_proj{part}"] = half_of_each(tensor, 1)
         else:
             result[name] = tensor
     for (mlp, rest), experts in singles.items():

@@ -16,6 +16,7 @@ from mlx_qnext.checkpoint.folder import Checkpoint, open_checkpoint
 from mlx_qnext.checkpoint.identity import Identity
 from mlx_qnext.checkpoint.lora import Adapter, PeftSettings
 from mlx_qnext.checkpoint.lora_weights import adapt_module, adapted
+from mlx_qnext.checkpoint.schemes.refusals import Unreadable
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.mlx_lm_fallback import MlxLmModel
@@ -43,6 +44,8 @@ def open_native(
     tensors, checkpoint = open_tensors(), None
     try:
         return adapted(checkpoint := open_checkpoint(settings, tensors), adapter)
+    except Unreadable:
+        raise  # mlx-lm ignores the settings that it does not know, so it would misread the weights.
     except QNextError as error:
         is_peft_fault = checkpoint and adapter and isinstance(adapter.settings, PeftSettings)
         if architecture.is_hybrid or is_peft_fault:  # mlx-lm takes no adapter from PEFT.

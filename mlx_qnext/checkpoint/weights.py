@@ -3,12 +3,13 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.stored import FLOATS, Stored, runs_within
+from mlx_qnext.checkpoint.stored import FLOATS, Read, Stored, derived, runs_within
 from mlx_qnext.checkpoint.tensors import StoredTensors
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
@@ -20,6 +21,13 @@ AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
 PACKED_SUFFIXES = ("weight", "scales", "biases")
 FLOAT_MODES = {(4, 32): "mxfp4", (4, 16): "nvfp4", (8, 32): "mxfp8"}
+GLOBAL_SCALE = "weight_scale_2"
+# Each writer's name for NVFP4's global scale, and the factor that its value stands for.
+GLOBAL_SCALE_FACTORS: dict[str, Callable[[mx.array], mx.array]] = {
+    GLOBAL_SCALE: lambda x: x,  # ModelOpt's, which our converter uses too.
+    "weight_global_scale": mx.reciprocal,  # compressed-tensors'.
+    "global_scale": lambda x: x / (448 * 6),  # MLX's: the value of the largest scale and code.
+}
 # The matrices of one module that read the same input, and that the builder merges.
 _MERGED = re.compile(r"\.([qkv]_proj|in_proj_\w+|(gate|up)_proj|(shared_expert_)?gate)\.weight$")
 EMBEDDING, LM_HEAD = TOKEN_TABLES = "embed_tokens.weight", "lm_head.weight"
@@ -58,7 +66,7 @@ class Mismatch(QNextError):
 
 @dataclass(frozen=True)
 class Weight:
-    """One tensor. If it is quantized, `parts` are the packed matrix, its scales and any offsets."""
+    """One tensor. If it is quantized, `parts` are the `arrays` of a quantized `Linear`."""
 
     parts: tuple[Stored, ...]
     quant: QuantConfig | None = None
@@ -67,6 +75,10 @@ class Weight:
     @cached_property
     def arrays(self) -> tuple[mx.array, ...]:
         return tuple(part.array for part in self.parts)
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.quant is not None and self.quant["mode"] == "nvfp4" and len(self.parts) == 3
 
     def running_type(self, dtype: mx.Dtype) -> mx.Dtype:
         """The type that it runs in. On a CPU, MLX runs unquantized experts only in float32."""
@@ -139,7 +151,11 @@ def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: boo
     stem, shape = name.removesuffix("weight"), spec.shape
     if spec.quantizable and f"{stem}scales" in tensors:
         parts = tuple(tensors.pop(stem + s) for s in PACKED_SUFFIXES if stem + s in tensors)
-        return Weight(parts, _quant(name, shape, parts))
+        quant = _quant(name, shape, parts)
+        suffix = next((s for s in GLOBAL_SCALE_FACTORS if stem + s in tensors), None)
+        if suffix and quant["mode"] == "nvfp4":
+            parts += (_row_factors(tensors.pop(stem + suffix), stem, suffix, shape),)
+        return Weight(parts, quant)
     tensor = tensors.pop(name)
     if tensor.dtype not in FLOATS:
         raise Mismatch(f"The tensor {name} is quantized, and its scales are missing")
@@ -148,6 +164,24 @@ def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: boo
     if zero_centred and spec.zero_centred:
         tensor = tensor.mapped(lambda x: x.astype(mx.float32) + 1)
     return Weight((tensor,))
+
+
+def _row_factors(scale: Stored, stem: str, suffix: str, shape: tuple[int, ...]) -> Stored:
+    """A global scale for the tensor, each expert or each row -> the rows' factors, for `Linear`."""
+    height = math.prod(shape[:-1])
+    if scale.dtype not in FLOATS or scale.size not in (1, math.prod(shape[:-2]), height):
+        raise Mismatch(f"The tensor {stem}{suffix} {scale.shape} cannot scale a {shape} matrix")
+    rows_each, across = height // scale.size, scale.size // scale.height
+
+    def make(read: Read, start: int, stop: int) -> mx.array:
+        first, last = start // (rows_each * across), -(-stop // (rows_each * across))
+        values = read(scale, first, last).reshape(-1, 1).astype(mx.float32)
+        factors = GLOBAL_SCALE_FACTORS[suffix](values)
+        return factors[mx.arange(start, stop) // rows_each - first * across].view(mx.uint32)
+
+    is_as_stored = (suffix, scale.dtype, rows_each) == (GLOBAL_SCALE, mx.float32, 1)
+    factors = derived((*shape[:-1], 1), mx.uint32, [scale], make)
+    return replace(factors, place=scale.place) if is_as_stored else factors
 
 
 def _quant(name: str, shape: tuple[int, ...], arrays: tuple[Stored, ...]) -> QuantConfig:

@@ -161,4 +161,5 @@ def _columns(name: str, weight: Weight, rank: int, ranks: int) -> Weight:
         return Stored(shape, part.dtype, lambda: rows(0, part.height), rows)
 
     pair = weight.lora and Lora(own(weight.lora.down), weight.lora.up)
-    return Weight(tuple(map(cut, weight.parts)), weight.quant, pair)
+    count = len(weight.parts) - weight.has_global_scale  # A row's factor serves all its columns.
+    return Weight((*map(cut, weight.parts[:count]), *weight.parts[count:]), weight.quant, pair)

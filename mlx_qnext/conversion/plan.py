@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -12,9 +13,9 @@ from mlx.utils import tree_flatten
 from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, text_settings
 from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_merged, open_native
-from mlx_qnext.checkpoint.stored import held
+from mlx_qnext.checkpoint.stored import Read, derived, held
 from mlx_qnext.checkpoint.tensors import type_name
-from mlx_qnext.checkpoint.weights import PACKED_SUFFIXES, Table, Weight, Weights
+from mlx_qnext.checkpoint.weights import GLOBAL_SCALE, PACKED_SUFFIXES, Table, Weight, Weights
 from mlx_qnext.conversion.recipes import Outline, Recipe
 from mlx_qnext.conversion.source import ConversionSource
 from mlx_qnext.engine.footprint import Footprint, estimate
@@ -75,11 +76,18 @@ class Plan:
     fallback: str | None = None  # Why mlx-lm reads this model, if it does.
 
     def entries_for(self, recipe: Recipe) -> list[Entry]:
-        return [replace(entry, quant=self._quant(entry, recipe)) for entry in self.entries]
+        chosen = (replace(entry, quant=self._quant(entry, recipe)) for entry in self.entries)
+        return [part for entry in chosen for part in _with_global_scale(entry)]
 
     def config_for(self, recipe: Recipe, entries: Iterable[Entry]) -> dict[str, Any]:
         """The output's config, with our record and the quantization table that mlx-lm reads."""
-        config = copy.deepcopy(self.config)
+        config, entries = copy.deepcopy(self.config), list(entries)
+        if any(entry.name.endswith(GLOBAL_SCALE) for entry in entries):
+            warnings.warn(
+                "The result keeps NVFP4's global scales, which mlx-vlm reads but mlx-lm does not. "
+                "For mlx-lm, convert to affine bits instead.",
+                stacklevel=4,
+            )
         for section in (config, text_settings(config)):
             for key in ("quantization", "quantization_config", FORMAT_KEY):
                 section.pop(key, None)
@@ -176,6 +184,21 @@ def _entries(
         written = mx.float32 if keeps_type else dtype
         entries.append(Entry(stored_name(name), source, spec.shape, written, spec.quantizable))
     return entries
+
+
+def _with_global_scale(entry: Entry) -> list[Entry]:
+    """If NVFP4's levels are kept, their global scale is written beside them, once for each row."""
+    if not (entry.keeps_levels and entry.source.has_global_scale):
+        return [entry]
+    *parts, factors = entry.source.parts
+    height = entry.shape[-2]
+
+    def make(read: Read, start: int, stop: int) -> mx.array:
+        return read(factors, start * height, stop * height).view(mx.float32).reshape(-1, height)
+
+    scale = Weight((derived(entry.shape[:-1], mx.float32, [factors], make),))
+    levels = replace(entry, source=Weight(tuple(parts), entry.source.quant))
+    return [levels, _as_it_is(entry.name.removesuffix("weight") + GLOBAL_SCALE, scale)]
 
 
 def _as_it_is(name: str, source: Weight) -> Entry:

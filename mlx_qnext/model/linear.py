@@ -15,7 +15,9 @@ class Linear:
     """A matrix [out, in], or one per expert [E, out, in].
 
     `arrays` holds the matrix alone or, if it is quantized, the packed matrix, its scales and any
-    offsets. `lora` is what an adapter adds to it.
+    offsets. In place of offsets, nvfp4 may have a factor for each row [..., out, 1], which carries
+    its global scale. Those are float32 viewed as uint32, so that no change of type rounds them.
+    `lora` is what an adapter adds to the matrix.
     """
 
     arrays: tuple[mx.array, ...]
@@ -24,9 +26,16 @@ class Linear:
     matmul: QuantizedMatmul | None = None
     lora: Lora | None = None
 
+    @property
+    def row_factors(self) -> mx.array | None:
+        has_them = self.quant and self.quant["mode"] == "nvfp4" and len(self.arrays) == 3
+        return self.arrays[2].view(mx.float32) if has_them else None
+
     def __call__(self, x: mx.array) -> mx.array:
         if self.quant is None:
             y = x @ self.arrays[0].T
+        elif (factors := self.row_factors) is not None:
+            y = (self._unscaled()(_widened(x)) * factors[:, 0]).astype(x.dtype)
         elif self.matmul:
             y = self.matmul(x, self.arrays, self.quant)
         else:
@@ -43,6 +52,9 @@ class Linear:
         if self.quant is None:
             matrix = self.arrays[0].swapaxes(-1, -2)
             y = mx.gather_mm(x, matrix, rows, experts, sorted_indices=in_order).astype(x.dtype)
+        elif (factors := self.row_factors) is not None:
+            y = self._unscaled().for_experts(_widened(x), experts, rows)
+            y = (y * factors.swapaxes(1, 2)[experts]).astype(x.dtype)
         else:
             y = mx.gather_qmm(  # type: ignore[misc]
                 x,
@@ -60,11 +72,16 @@ class Linear:
         return replace(self, arrays=tuple(x[rows] for x in self.arrays), bias=bias, lora=pair)
 
     def dense(self) -> mx.array:
-        """The matrix, dequantized. With an adapter it is float32."""
+        """The matrix, dequantized. With an adapter or row factors it is float32."""
         matrix = self.arrays[0]
-        if self.quant is not None:
+        if (factors := self.row_factors) is not None:
+            matrix = self._unscaled().dense() * factors
+        elif self.quant is not None:
             matrix = mx.dequantize(*self.arrays, **self.quant)  # type: ignore[arg-type]
         return matrix + self.lora.dense() if self.lora else matrix
+
+    def _unscaled(self) -> "Linear":
+        return Linear(self.arrays[:2], self.quant)
 
 
 @dataclass(frozen=True)
@@ -76,7 +93,7 @@ class Projection:
     @classmethod
     def merge(cls, linears: Sequence[Linear]) -> "Projection":
         """Neighbours that are quantized alike become one matrix; the others stay apart."""
-        runs = groupby(linears, key=lambda linear: (linear.quant, linear.bias is None))
+        runs = groupby(linears, key=lambda x: (x.quant, len(x.arrays), x.bias is None))
         return cls(tuple(_stack_rows(list(run)) for _, run in runs))
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -88,6 +105,11 @@ class Projection:
     def _each(self, apply: Callable[[Linear], mx.array]) -> mx.array:
         outputs = [apply(part) for part in self.parts]
         return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=-1)
+
+
+def _widened(x: mx.array) -> mx.array:
+    """Before its global scale, a product is thousands of times larger, which overflows float16."""
+    return x.astype(mx.float32) if x.dtype == mx.float16 else x
 
 
 def _stack_rows(linears: list[Linear]) -> Linear:

@@ -40,7 +40,7 @@ class _Bank:
         self.linears: list[Linear] = []
         self.arrays: list[SlotArray] = []
         places = []
-        gate_up = [list(run) for _, run in groupby(matrices[:2], lambda matrix: matrix.quant)]
+        gate_up = [list(run) for _, run in groupby(matrices[:2], lambda x: (x.quant, len(x.parts)))]
         for run in (*gate_up, matrices[2:]):
             shapes = [((slots, len(run) * x.shape[1], x.shape[2]), x.dtype) for x in run[0].parts]
             self.arrays += (arrays := [SlotArray(*each, unified) for each in shapes])

@@ -16,7 +16,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
-from mlx_qnext.checkpoint.schemes import decode_scheme, gptq
+from mlx_qnext.checkpoint.schemes import decode_scheme, packing
 from mlx_qnext.checkpoint.stored import held
 from mlx_qnext.checkpoint.tensors import open_stored
 from tests.support import as_numpy, assert_close, open_tensors, run, tiny
@@ -217,7 +217,7 @@ def assert_rows_match(tensor):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_matrix_is_decoded_exactly_whole_and_by_rows(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(gptq, "_STRIP_BYTES", 3000)
+    monkeypatch.setattr(packing, "_STRIP_BYTES", 3000)
     config, write, group = CASES[name]
     tensors, expected = write("x", SHAPE)
     mx.save_safetensors(str(tmp_path / "model.safetensors"), arrays(tensors))

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.schemes.refusals import misfit, require, unreadable
+from mlx_qnext.checkpoint.config import Settings
+from mlx_qnext.checkpoint.schemes import known_settings as known
+from mlx_qnext.checkpoint.schemes.refusals import misfit, require, require_known, unreadable
 from mlx_qnext.checkpoint.stored import FLOATS, Read, Stored, derived
 from mlx_qnext.checkpoint.tensors import StoredTensors
 from mlx_qnext.checkpoint.weights import Mismatch
@@ -18,12 +19,16 @@ PER_CHANNEL: Block = (1, None)
 
 # Despite its name, `_scale_inv` is a multiplier, like `_scale`.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_USED = {"quant_method", "fmt", "scale_fmt", "weight_block_size"}
 
 
-def decode_fp8(scheme: dict[str, Any], tensors: StoredTensors) -> None:
+def decode_fp8(scheme: Settings, tensors: StoredTensors) -> None:
     require("fp8", "fmt", scheme.get("fmt"), (None, "e4m3"))
     # GPTQModel's FP8 has the same method and tensor names, and divides by its scales.
     require("fp8", "weight_scale_semantics", scheme.get("weight_scale_semantics"), (None,))
+    # With "ue8m0" the scales are powers of two. They are read if they are stored as floats.
+    require("fp8", "scale_fmt", scheme.get("scale_fmt"), (None, "float", "ue8m0"))
+    require_known("fp8", scheme, _USED | known.FP8)
     size = scheme.get("weight_block_size")
     blocks = [PER_TENSOR, PER_CHANNEL] if size is None else [parse_block("fp8", size)]
     apply_scales(tensors, blocks)
