@@ -31,6 +31,12 @@ def read_config(folder: Path) -> Settings:
         raise QNextError(
             f"{folder} is in a format newer than this mlx-qnext reads. Upgrade mlx-qnext."
         )
+    # Some ModelOpt releases keep their scheme only in a file of its own.
+    keys = {"quantization", "quantization_config"}
+    if not keys & {*settings, *text_settings(settings)} and (
+        scheme := read_json(folder / "hf_quant_config.json", optional=True)
+    ):
+        settings["quantization_config"] = {"quant_method": "modelopt"} | scheme
     return settings
 
 

@@ -7,8 +7,9 @@ from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import FORMAT_KEY, Settings, read_config
 from mlx_qnext.checkpoint.folder import Checkpoint, open_checkpoint
 from mlx_qnext.checkpoint.layouts import Parts, sort_tensors
+from mlx_qnext.checkpoint.mtp_norms import zero_centred_norms
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
-from mlx_qnext.checkpoint.weights import Mismatch, Weights
+from mlx_qnext.checkpoint.weights import Mismatch, Weight, Weights, as_gain
 from mlx_qnext.errors import QNextError
 
 _RELEASE = re.compile(r"Qwen3\.\d+-\d+(?:\.\d+)?B(?:-A\d+B)?", re.IGNORECASE)
@@ -23,9 +24,12 @@ def stored_mtp(parts: Parts, settings: Settings, model: Checkpoint) -> Weights:
     if not parts.mtp:
         raise NoMtpHead("its checkpoint has none (`mtp` can name one)")
     recorded = settings.get(FORMAT_KEY, {}).get("mtp_norms") == "zero_centred"
-    if not (parts.original or recorded):
-        raise NoMtpHead("its converter does not say how the head's norms are stored")
-    return _checked(parts.mtp, model, zero_centred=True)
+    if parts.original or recorded:
+        return _checked(parts.mtp, model, zero_centred=True)
+    head = _checked(parts.mtp, model, zero_centred=False)
+    for name in zero_centred_norms(head, model.weights):
+        head[name] = Weight((as_gain(head[name].parts[0]),))
+    return head
 
 
 def separate_mtp(folder: Path, model: Checkpoint) -> Weights:

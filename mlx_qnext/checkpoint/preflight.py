@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import Settings
 from mlx_qnext.checkpoint.schemes import decode_scheme
+from mlx_qnext.checkpoint.schemes.refusals import Unreadable
 from mlx_qnext.errors import QNextError
 
 GGUF_REMEDY = (
@@ -72,8 +73,8 @@ def check_settings(model: object, settings: Settings) -> None:
             architecture.parse_config(settings)
             decode_scheme(settings, {})
             return
-        except QNextError:
-            if architecture.is_hybrid:  # Any other is offered to mlx-lm.
+        except QNextError as error:
+            if architecture.is_hybrid or isinstance(error, Unreadable):  # Else mlx-lm may do.
                 raise
     refuse_own_code(model, settings)
     from mlx_lm.utils import _get_classes

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
@@ -35,32 +35,71 @@ TYPE_NAMES = {
     mx.int64: "I64",
     mx.bool_: "BOOL",
 }
+# The types that are read, by their names in a header. MLX reads 8-bit floats as bytes.
+READ_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | dict.fromkeys(
+    ("F8_E4M3", "F8_E8M0"), mx.uint8
+)
+_TOWER_FILES = ("optiq/optiq_vision.safetensors",)
+_HEAD_FILES = (
+    *(MTP_FILE, "optiq/mtp.safetensors", "mtp/weights.safetensors"),
+    *("model_mtp.safetensors", "model-mtp.safetensors"),
+)
+_SIDE_PART = re.compile(r"(?:model\.|language_model\.)*(?:(mtp)|visual|vision_tower)\.")
 _USUAL_NAME = re.compile(r"model[^/]*\.safetensors")
 _SHARD_NUMBER = re.compile(r"(\d+)-of-(\d+)")
 
 
 def indexed_names(folder: Path) -> list[str]:
     index = read_json(folder / INDEX_FILE, optional=True).get("weight_map")
-    # Only file names are kept, so that an index cannot lead outside its folder.
-    return sorted({Path(str(x)).name for x in index.values()}) if isinstance(index, dict) else []
+    return sorted(set(map(_inside, set(map(str, index.values()))))) if isinstance(index, dict) else []
 
 
 def weight_names(folder: Path, present: Collection[str]) -> list[str]:
     """The files that the index names; if it is absent or stale, every `model*.safetensors`.
 
-    `present` has the relative paths of the folder's files, on the disk or still on the hub. Only
-    the folder's JSON files are read. A shard that is needed is named even if it is not present.
+    Any separate files of a vision tower and of an MTP head follow those. `present` has the
+    relative paths of the folder's files, on the disk or still on the hub. Only the folder's JSON
+    files are read. A shard that is needed is named even if it is not present.
     """
-    names = indexed_names(folder)
-    if not names or not all(name in present for name in names):
-        names = sorted(filter(_USUAL_NAME.fullmatch, present)) or names
+
+    def found(name: str) -> str:
+        flat = PurePosixPath(name).name  # LM Studio downloads subfolders into the top folder.
+        return flat if name not in present and flat in present else name
+
+    choices = [[found(name) for name in each] for each in _sidecar_choices(folder)]
+    sidecars = {name for each in choices for name in each}
+    names = [name for name in map(found, indexed_names(folder)) if name not in sidecars]
+    if not any(name in present for name in names):
+        usual = sorted(filter(_USUAL_NAME.fullmatch, present))
+        names = [name for name in usual if name not in sidecars] or names or usual
     if names:
-        names += [*_other_shards(names[0]), *{MTP_FILE}.intersection(present)]
+        names += _other_shards(names[0])
+        names += [x for each in choices for x in [name for name in each if name in present][:1]]
     return list(dict.fromkeys(names))
 
 
+def _sidecar_choices(folder: Path) -> list[list[str]]:
+    """Where a tower's own file may be, and where a head's, starting with what the config says."""
+    config = read_json(folder / "config.json", optional=True)
+
+    def named(section: object, key: str) -> list[str]:
+        name = section.get(key) if isinstance(section, dict) else None
+        return [_inside(name)] if isinstance(name, str) else []
+
+    tower = named(config.get("optiq_vision"), "sidecar")
+    head = named(config, "mtp_file") + named(config.get("mlx_lm_extra_tensors"), "mtp_file")
+    return [[*tower, *_TOWER_FILES], [*head, *_HEAD_FILES]]
+
+
+def _inside(name: str) -> str:
+    """`name`, or only its last part if it would lead outside its folder."""
+    path = PurePosixPath(name)
+    return path.name if path.is_absolute() or ".." in path.parts else str(path)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    names = weight_names(folder, {file.name for file in folder.iterdir() if file.is_file()})
+    present = (*folder.iterdir(), *folder.glob("*/*.safetensors"))
+    names = weight_names(folder, {str(x.relative_to(folder)) for x in present if x.is_file()})
     if not (files := [folder / name for name in names]):
         found = next((f for f in folder.iterdir() if f.suffix in (".gguf", ".bin", ".pt")), None)
         other = f" {found.name} is in a format that mlx-qnext does not read." if found else ""
@@ -76,18 +115,48 @@ def weight_files(folder: Path) -> list[Path]:
 
 def open_stored(folder: Path) -> StoredTensors:
     """Every tensor in the folder. No data is read until an array is evaluated."""
-    tensors: StoredTensors = {}
     files = weight_files(folder)
     allow_open_files(2 * len(files) + 128)  # A lazy array keeps its file open.
-    for path in files:
-        loaded = open_file(path)
-        if twice := tensors.keys() & loaded.keys():
+    return joined({str(path): open_file(path) for path in files})
+
+
+def joined(files: Mapping[str, StoredTensors]) -> StoredTensors:
+    """The tensors of several files, given in the order of `weight_names`.
+
+    A file of only an MTP head or a vision tower replaces a copy of that part in earlier files.
+    """
+    tensors: StoredTensors = {}
+    for file, held_there in files.items():
+        if tensors and "pre_fc_norm_hidden.weight" in held_there:  # A head without its prefix.
+            held_there = {f"mtp.{name}": x for name, x in held_there.items()}
+        if all(map(_SIDE_PART.match, held_there)):
+            earlier = {name: key for name in tensors if (key := _side_key(name))}
+            repeated = {key[0] for key in {*map(_side_key, held_there)} & {*earlier.values()} if key}
+            for name in [name for name, (part, _) in earlier.items() if part in repeated]:
+                del tensors[name]
+        if twice := tensors.keys() & held_there.keys():
             raise QNextError(
-                f"{folder} holds {min(twice)} in two files, one being {path.name}. "
+                f"The model holds {min(twice)} in two files, one being {file}. "
                 "Remove the files that are left from another model."
             )
-        tensors |= loaded
+        tensors |= held_there
     return tensors
+
+
+def _side_key(name: str) -> tuple[str, str] | None:
+    """The part that a head's or a tower's tensor belongs to, and its name within that."""
+    match = _SIDE_PART.match(name)
+    return (match[1] or "vision", name[match.end() :]) if match else None
+
+
+def read_type(name: str, stored: str, file: object) -> mx.Dtype:
+    """The type in which the tensor `name` is read, given the one that its header names."""
+    if stored not in READ_TYPES:
+        raise QNextError(
+            f"The tensor {name} in {file} is of a type ({stored}) that mlx-qnext does not read. "
+            "Use the model's original release."
+        )
+    return READ_TYPES[stored]
 
 
 def in_file(tensor: Stored, file: frozenset[str], find: Callable[[], Path], offset: int) -> Stored:
@@ -136,8 +205,14 @@ def open_file(path: Path) -> StoredTensors:
             refuse_lfs_pointer(path, file.read(64))
         # safe_open checks the header against the file's length, which MLX does only as it reads.
         with safe_open(path, "numpy"), path.open("rb") as file:
-            arrays: Tensors = mx.load(str(path), format="safetensors")  # type: ignore[assignment]
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        try:
+            arrays: Tensors = mx.load(str(path), format="safetensors")  # type: ignore[assignment]
+        except RuntimeError:
+            header.pop("__metadata__", None)
+            for name, entry in header.items():  # A sound file may hold a type that MLX lacks.
+                read_type(name, entry["dtype"], path)
+            raise
         named, find = frozenset([path.name]), partial(Path, path)
         return {
             name: in_file(held(array), named, find, header[name]["data_offsets"][0])

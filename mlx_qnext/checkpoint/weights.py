@@ -145,6 +145,10 @@ class Weights(dict[str, Weight]):
         return size
 
 
+def as_gain(zero_centred: Stored) -> Stored:
+    return zero_centred.mapped(lambda x: x.astype(mx.float32) + 1)
+
+
 def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: bool) -> Weight:
     if name not in tensors:
         raise Mismatch(f"The checkpoint lacks the tensor {name}")
@@ -162,7 +166,7 @@ def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: boo
     if tensor.shape != shape:
         raise Mismatch(f"The tensor {name} has shape {tensor.shape}, not {shape}")
     if zero_centred and spec.zero_centred:
-        tensor = tensor.mapped(lambda x: x.astype(mx.float32) + 1)
+        tensor = as_gain(tensor)
     return Weight((tensor,))
 
 

@@ -21,6 +21,12 @@ from mlx_qnext.conversion.source import ConversionSource
 from mlx_qnext.engine.footprint import Footprint, estimate
 from mlx_qnext.kernels.matmul import QuantConfig
 
+# These describe the source's files, and would mislead a reader of ours.
+_STORAGE_KEYS = (
+    *("quantization", "quantization_config", "optiq_vision", "mlx_lm_extra_tensors"),
+    *("mtp_file", "mtp_policy", "mtp_tensor_count", "mtplx_mtp_quantization"),
+)
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -89,7 +95,7 @@ class Plan:
                 stacklevel=4,
             )
         for section in (config, text_settings(config)):
-            for key in ("quantization", "quantization_config", FORMAT_KEY):
+            for key in (*_STORAGE_KEYS, FORMAT_KEY):
                 section.pop(key, None)
         config[FORMAT_KEY] = {"format": FORMAT_VERSION, **self.record}
         if recipe.usual:

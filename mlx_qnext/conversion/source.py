@@ -16,7 +16,8 @@ from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_native
 from mlx_qnext.checkpoint.stored import Stored, held
 from mlx_qnext.checkpoint.tensors import (
-    TYPE_NAMES,
+    joined,
+    read_type,
     StoredTensors,
     in_file,
     open_stored,
@@ -27,7 +28,6 @@ from mlx_qnext.engine.options import PathLike
 from mlx_qnext.errors import QNextError
 from mlx_qnext.text.tokenizer import Tokenizer
 
-_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()} | {"F8_E4M3": mx.uint8}
 
 
 class RemoteShards:
@@ -44,17 +44,13 @@ class RemoteShards:
 
     def tensors(self) -> StoredTensors:
         """Reads only the headers. A tensor's `rows` fetch its file; its `array` is just zeros."""
-        tensors: StoredTensors = {}
-        for file in self.sizes:
-            named, find = frozenset([file]), partial(self._fetch, file)
-            for name, info in self._header(file).items():
-                if info.dtype not in _TYPES or name in tensors:
-                    raise QNextError(
-                        f"The tensor {name} in {file} is there twice, or is of a type "
-                        f"({info.dtype}) that mlx-qnext does not read. Use another release."
-                    )
-                stand_in = _stand_in(tuple(info.shape), _TYPES[info.dtype])
-                tensors[name] = in_file(stand_in, named, find, info.data_offsets[0])
+        return joined({file: self._tensors_in(file) for file in self.sizes})
+
+    def _tensors_in(self, file: str) -> StoredTensors:
+        tensors, named, find = {}, frozenset([file]), partial(self._fetch, file)
+        for name, info in self._header(file).items():
+            stand_in = _stand_in(tuple(info.shape), read_type(name, info.dtype, file))
+            tensors[name] = in_file(stand_in, named, find, info.data_offsets[0])
         return tensors
 
     def keep_only(self, files: Collection[str]) -> None:

@@ -63,8 +63,11 @@ def integers(module, shape, bits, group, symmetric, permuted=False):
     return levels, scales, zeros, groups.astype(np.int32), values.astype(np.float32, order="C")
 
 
-def pack(fields, bits, order=None):
+def pack(fields, bits, order=None, padded=False):
     """Along the last axis, low bits first. A negative field borrows from the next."""
+    if 32 % bits and not padded:
+        stream = (fields[..., None] >> np.arange(bits) & 1).reshape(len(fields), -1)
+        return pack(stream, 1)
     per_word = 32 // bits
     fields = np.pad(fields.astype(np.int64), [(0, 0), (0, -fields.shape[1] % per_word)])
     fields = fields.reshape(len(fields), -1, per_word)[..., order or slice(None)]
@@ -92,18 +95,35 @@ def write_awq(module, shape, group=32):
     return {f"{module}.{part}": x for part, x in (parts | {"scales": scales.T}).items()}, values
 
 
-def write_packed(module, shape, bits=4, group=32, symmetric=True, permuted=False, old=False):
+def write_packed(
+    module, shape, bits=4, group=32, symmetric=True, permuted=False, old=False, padded=False
+):
     levels, scales, zeros, groups, values = integers(
         module, shape, bits, group, symmetric, permuted
     )
-    parts = {"packed": pack(levels, bits), "scale": scales, "shape": np.array(shape)}
+    parts = {"packed": pack(levels, bits, padded=padded), "scale": scales, "shape": np.array(shape)}
     if old:
         parts["zero_point"] = (zeros - 2 ** (bits - 1)).astype(np.int8)
     elif not symmetric:
-        parts["zero_point"] = pack(zeros.T, bits).T
+        parts["zero_point"] = pack(zeros.T, bits, padded=padded).T
     if permuted:
         parts["g_idx"] = groups
     return {f"{module}.weight_{part}": x for part, x in parts.items()}, values
+
+
+def write_bytes(module, shape, bits=8, group=None, symmetric=True):
+    levels, scales, zeros, _, values = integers(module, shape, bits, group, symmetric)
+    signed = [(x - 2 ** (bits - 1)).astype(np.int8) for x in (levels, zeros)]
+    parts = {"": signed[0], "_scale": scales} | ({} if symmetric else {"_zero_point": signed[1]})
+    return {f"{module}.weight{part}": x for part, x in parts.items()}, values
+
+
+def round_config(**settings):
+    return {"quant_method": "auto-round", "bits": 4, "group_size": 32} | settings
+
+
+def modelopt_config(**settings):
+    return {"quant_method": "modelopt", "quant_algo": "NVFP4"} | settings
 
 
 def fp8_config(**settings):
@@ -154,6 +174,8 @@ CASES = {
     ),
     "gptq": case(gptq_config(), write_gptq, 32),
     "gptq symmetric": sized(gptq_config(group_size=128), write_gptq, 128, 128, symmetric=True),
+    "gptq middle stored": case(gptq_config(sym=True), write_gptq, 32, symmetric=True, less=0),
+    "gptq not symmetric after all": case(gptq_config(sym=True), write_gptq, 32),
     "gptq v2": case(gptq_config(checkpoint_format="gptq_v2"), write_gptq, 32, less=0),
     "gptq 2 bits": case(gptq_config(bits=2), write_gptq, 32, bits=2),
     "gptq 8 bits": case(gptq_config(bits=8), write_gptq, 32, bits=8),
@@ -180,6 +202,27 @@ CASES = {
         bits=8,
         symmetric=False,
     ),
+    "packed 3 bits": case(
+        packed_config(num_bits=3, symmetric=False), write_packed, 32, bits=3, symmetric=False
+    ),
+    "packed 5 bits padded": case(
+        packed_config(num_bits=5, symmetric=False),
+        *(write_packed, 32),
+        bits=5,
+        symmetric=False,
+        padded=True,
+    ),
+    "packed 7 bits": case(packed_config(num_bits=7), write_packed, 32, bits=7),
+    "packed 1 bit": case(packed_config(num_bits=1), write_packed, 32, bits=1),
+    "bytes": case(compressed("int-quantized", {"strategy": "channel"}), write_bytes, 128),
+    "bytes of 4 bits": sized(
+        compressed("int-quantized", {"num_bits": 4, "group_size": 64, "symmetric": False}),
+        *(write_bytes, 64, 64),
+        bits=4,
+        symmetric=False,
+    ),
+    "auto-round": case(round_config(packing_format="auto_round", sym=False), write_gptq, 32, less=0),
+    "auto-round as awq": case(round_config(packing_format="auto_round:auto_awq"), write_awq, 32),
     "packed act-order": case(packed_config(actorder="group"), write_packed, permuted=True),
 }
 SHAPE = (80, 384)
@@ -383,13 +426,27 @@ REFUSED = {
     "blocks are": fp8_config(weight_block_size=[0, 128]),
     "weight_scale_semantics": fp8_config(weight_scale_semantics="inverse"),
     "marlin": gptq_config(checkpoint_format="marlin"),
-    "bits is 3": gptq_config(bits=3),
+    "bits is 5": gptq_config(bits=5),
+    "bits is 6": gptq_config(dynamic={"+:x": {"bits": 6}}),
+    "gptq_p": gptq_config(checkpoint_format="gptq_p"),
+    "pack_dtype": gptq_config(pack_dtype="int16"),
+    "low-rank": gptq_config(adapter={"rank": 8}),
+    "packing_format": round_config(packing_format="auto_round:gguf"),
+    "data_type is 'int_asym_dq'": round_config(extra_config={"x": {"data_type": "int_asym_dq"}}),
+    "spinquant_config": round_config(spinquant_config={"r1": True}),
+    "NVFP4_AWQ": modelopt_config(quant_algo="NVFP4_AWQ"),
+    "group_size is 32": modelopt_config(group_size=32),
+    "W4A16_AWQ": modelopt_config(
+        quant_algo="MIXED_PRECISION", quantized_layers={"x": {"quant_algo": "W4A16_AWQ"}}
+    ),
+    "mode is 'nf4'": {"bits": 4, "x": {"mode": "nf4"}},
     "hadamard": gptq_config(rotation="hadamard"),
     "gemv": awq_config(version="GEMV"),
     "llm-awq": awq_config(backend="llm-awq"),
-    "nvfp4-pack-quantized": compressed("nvfp4-pack-quantized", {"type": "float", "num_bits": 4}),
-    "int-quantized": compressed("int-quantized", {"strategy": "channel"}),
-    "strategy is 'tensor'": packed_config(strategy="tensor"),
+    "num_bits and group_size": compressed("nvfp4-pack-quantized", {"type": "float", "num_bits": 4}),
+    "mxfp6": compressed("mxfp6-pack-quantized", {"type": "float", "num_bits": 6}),
+    "codebook": packed_config(type="codebook"),
+    "strategy is 'block'": packed_config(strategy="block"),
     "group_size is None": packed_config(group_size=None),
     "symmetric": float_config("channel", symmetric=False),
     "transform_config": packed_config() | {"transform_config": {"config_groups": {"R1": {}}}},
@@ -402,6 +459,89 @@ REFUSED = {
 def test_an_unknown_scheme_or_variant_is_refused_by_name(words):
     with pytest.raises(qn.QNextError, match=f"{words}.*Use the original"):
         decode(REFUSED[words], {})
+
+
+def sections_of(config):
+    """The config, and each object within it that holds settings."""
+    groups = [*config.get("config_groups", {}).values()]
+    modules = [x for key in ("dynamic", "extra_config") for x in config.get(key, {}).values()]
+    return [config, *groups, *(group["weights"] for group in groups), *modules]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        fp8_config(),
+        gptq_config(dynamic={"+:x": {"bits": 8}}),
+        awq_config(),
+        packed_config(),
+        round_config(extra_config={"x": {"bits": 8}}),
+        modelopt_config(),
+    ],
+)
+def test_a_setting_that_is_not_known_is_refused_wherever_it_stands(config):
+    for section in sections_of(config):
+        section["shuffled"] = True
+        with pytest.raises(qn.QNextError, match=r"shuffled is True.*remove it from config\.json"):
+            decode(config, {})
+        section["shuffled"] = None
+        assert decode(config, {}) == {}
+
+
+def test_the_scheme_of_qwens_gptq_releases_is_read():
+    left_out = {f"-:.*{x}.*": {} for x in ("attn", "shared_expert", "mtp", "visual")}
+    config = gptq_config(group_size=128, sym=True, desc_act=False, static_groups=False)
+    config |= {"damp_percent": 0.01, "true_sequential": True, "modules_to_not_convert": []}
+    tensors, expected = write_gptq("x", SHAPE, group=128, symmetric=True, less=0)
+    decoded = decode(config | {"dynamic": {"lm_head": {}} | left_out}, tensors)
+    np.testing.assert_array_equal(values_of(decoded, "x"), expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "write", "name"),
+    [
+        (gptq_config(desc_act=False), partial(write_gptq, permuted=True), "g_idx"),
+        (packed_config(), partial(write_packed, permuted=True), "weight_g_idx"),
+        (packed_config(group_size=64), partial(write_packed, bits=8), "weight_shape"),
+    ],
+)
+def test_values_that_contradict_the_config_are_refused_as_they_are_read(config, write, name):
+    scales = decode(config, write("x", SHAPE)[0])["x.scales"]
+    for read in (lambda: scales.array, lambda: scales.rows(0, 1)):
+        with pytest.raises(qn.QNextError, match=f"x.{name} contradict"):
+            read()
+
+
+def test_a_variant_that_we_refuse_does_not_go_to_mlx_lm(tmp_path):
+    settings = tiny.ALL_CONFIGS["llama"] | {"quantization_config": awq_config(rotation="hadamard")}
+    with pytest.raises(qn.QNextError, match=r"^This checkpoint.*rotates"):
+        qn.load(tiny.write(tmp_path, settings, tiny.tensors_of("llama")))
+
+
+def test_quantized_tensors_without_a_scheme_are_named_as_such():
+    with pytest.raises(qn.QNextError, match=r"x\.qweight is quantized, but config\.json"):
+        decode({}, write_gptq("x", SHAPE)[0])
+
+
+def test_the_scheme_of_an_mlx_conversions_source_is_ignored():
+    words, scales = mx.quantize(mx.ones(SHAPE), mode="mxfp4")
+    tensors = {"x.weight": held(words), "x.scales": held(scales)}
+    settings = {"quantization": {"bits": 4}, "text_config": {"quantization_config": fp8_config()}}
+    assert decode_scheme(settings, tensors) == tensors
+
+
+def test_modelopts_fp8_blocks_have_four_axes():
+    tensors, expected = write_fp8("x", (64, 96), block=(32, 32), grid=(2, 1, 3, 1))
+    (decoded,) = decode(modelopt_config(quant_algo="FP8_PB_WO", group_size=32), tensors).values()
+    np.testing.assert_array_equal(as_numpy(decoded.array), expected)
+    assert_rows_match(decoded)
+
+
+def test_one_integer_scale_serves_a_whole_matrix():
+    levels = np.arange(-64, 64, dtype=np.int8).reshape(2, 64)
+    tensors = {"x.weight": levels, "x.weight_scale": np.float32([0.5])}
+    decoded = decode(compressed("int-quantized", {}), tensors)
+    np.testing.assert_array_equal(values_of(decoded, "x", 64), levels / 2)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The MTP head: where it comes from, and that it agrees with transformers."""
 
 import itertools
-import json
 import sys
 
 import mlx.core as mx
@@ -105,15 +104,9 @@ def test_a_head_from_elsewhere(tiny_folder, tmp_path, headless, prefix):
     assert_close(head_logits(qn.load(headless, mtp=source)), tiny.reference("dense")["mtp"])
 
 
-def test_a_head_that_cannot_be_trusted_is_not_used(tiny_folder, tmp_path, headless):
+def test_a_head_that_does_not_match_is_refused(tiny_folder, headless):
     with pytest.raises(qn.QNextError, match="does not match"):
         qn.load(headless, mtp=tiny_folder("moe"))
-    folder = qn.convert(tiny_folder("dense"), tmp_path / "theirs")
-    config = json.loads((folder / "config.json").read_text())
-    del config["mlx_qnext"]
-    (folder / "config.json").write_text(json.dumps(config))
-    engine = qn.load(folder)
-    assert engine.speculator.mtp is None and "norms" in engine.speculator.no_head
 
 
 @pytest.mark.parametrize("reply", ["y", "n"])

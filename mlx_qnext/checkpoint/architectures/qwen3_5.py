@@ -140,9 +140,10 @@ class QwenHybrid(Architecture):
         parts.original = any(conv.shape[-1] != 1 for conv in convs.values())
         if parts.original:
             parts.text |= {n: conv.mapped(lambda x: x.swapaxes(1, 2)) for n, conv in convs.items()}
-            patches = parts.vision.get(name := "patch_embed.proj.weight")
-            if patches is not None and len(patches.shape) == 5:
-                parts.vision[name] = patches.mapped(lambda x: mx.moveaxis(x, 1, -1))
+        # A tower in a file of its own may keep torch's order, with the three colours first.
+        patches = parts.vision.get(name := "patch_embed.proj.weight")
+        if patches and len(patches.shape) == 5 and (parts.original or patches.shape[-1] != 3):
+            parts.vision[name] = patches.mapped(lambda x: mx.moveaxis(x, 1, -1))
 
     def stored_name(self, name: str) -> str:
         prefix = "" if self.model_type == "qwen3_next" else "language_model."
