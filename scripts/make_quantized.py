@@ -1,9 +1,9 @@
 """Write tests/data/quantized with the installed version of one quantization library.
 
-    python scripts/make_quantized.py compressed-tensors | modelopt | auto-round | gptqmodel | autoawq
+    python scripts/make_quantized.py LIBRARY [CASE ...]
 
-It needs the `oracle` extra and that library. Each folder gets what the library saved, and
-transformers' float32 logits for the weights that the library says those files stand for.
+It needs the `oracle` extra and that library, which is one of `LIBRARIES`. Each folder gets what the
+library saved, and transformers' float32 logits for the weights that it says those files stand for.
 """
 
 import copy
@@ -101,7 +101,9 @@ def compressed_tensors(folder, groups, layout=None):
             module.weight_global_scale.data = extra["global_scale"]
         down, across = (*module.weight_scale.shape, 1)[:2]
         blocks = weight.reshape(down, -1, across, weight.shape[1] // across)
-        ranges = (x.reshape(module.weight_scale.shape) for x in (blocks.amin((1, 3)), blocks.amax((1, 3))))
+        ranges = (
+            x.reshape(module.weight_scale.shape) for x in (blocks.amin((1, 3)), blocks.amax((1, 3)))
+        )
         scale, zero = utils.calculate_qparams(*ranges, args, **extra)
         module.weight_scale.data = scale
         if hasattr(module, "weight_zero_point"):
@@ -169,7 +171,9 @@ def modelopt(folder, recipe, hybrid=False, fp8_attention=False):
     if fp8_attention:
         fp8 = {"num_bits": (4, 3), "axis": None}
         for kind in ("weight", "input"):
-            config["quant_cfg"].append({"quantizer_name": f"*self_attn*{kind}_quantizer", "cfg": fp8})
+            config["quant_cfg"].append(
+                {"quantizer_name": f"*self_attn*{kind}_quantizer", "cfg": fp8}
+            )
     mtq.quantize(model, config, lambda model: model(torch.arange(32)[None]))
     export_hf_checkpoint(model, export_dir=folder)
     saved, weights = load_file(folder / "model.safetensors"), {}
@@ -197,7 +201,9 @@ def modelopt_cases(release):
     if release < (0, 44):
         return cases
     return cases | {
-        "hybrid-mixed": partial(modelopt, recipe="NVFP4_DEFAULT_CFG", hybrid=True, fp8_attention=True),
+        "hybrid-mixed": partial(
+            modelopt, recipe="NVFP4_DEFAULT_CFG", hybrid=True, fp8_attention=True
+        ),
         "fp8-channel": partial(modelopt, recipe="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
         "mxfp4": partial(modelopt, recipe="MXFP4_DEFAULT_CFG"),
         "mxfp8": partial(modelopt, recipe="MXFP8_DEFAULT_CFG"),
@@ -221,12 +227,11 @@ def auto_round_cases(release):
     cases = {
         "int4": partial(auto_round, layer_config={"model.layers.0.mlp.down_proj": {"bits": 8}}),
         "int2-zeros": partial(auto_round, bits=2, sym=False),
-        "int4-zeros": partial(auto_round, sym=False),
         "int3": partial(auto_round, bits=3),
         "as-gptq": partial(auto_round, layout="auto_gptq"),
     }
     if release < (0, 16):
-        return cases
+        return cases | {"int4-zeros": partial(auto_round, sym=False)}
     return cases | {
         "hybrid": partial(auto_round, hybrid=True),
         "int5-zeros": partial(auto_round, bits=5, sym=False),

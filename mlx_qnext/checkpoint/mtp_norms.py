@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.weights import Weights
 
-# As a gain, a norm's mean is 0.19 to 0.56 above that of the model's norms of its kind. Zero-centred,
-# it is therefore at least 0.44 below.
+# As a gain, a norm's mean is 0.19 to 0.56 above that of the model's norms of its kind.
+# Zero-centred, it is therefore at least 0.44 below.
 _LEAST_GAP_OF_A_GAIN = -0.2
 # The norms on the head's two inputs have no such kind. They damp: as gains, their means are 0.27 to
 # 0.49.

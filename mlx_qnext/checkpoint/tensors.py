@@ -51,7 +51,9 @@ _SHARD_NUMBER = re.compile(r"(\d+)-of-(\d+)")
 
 def indexed_names(folder: Path) -> list[str]:
     index = read_json(folder / INDEX_FILE, optional=True).get("weight_map")
-    return sorted(set(map(_inside, set(map(str, index.values()))))) if isinstance(index, dict) else []
+    return (
+        sorted(set(map(_inside, set(map(str, index.values()))))) if isinstance(index, dict) else []
+    )
 
 
 def weight_names(folder: Path, present: Collection[str]) -> list[str]:
@@ -131,7 +133,9 @@ def joined(files: Mapping[str, StoredTensors]) -> StoredTensors:
             held_there = {f"mtp.{name}": x for name, x in held_there.items()}
         if all(map(_SIDE_PART.match, held_there)):
             earlier = {name: key for name in tensors if (key := _side_key(name))}
-            repeated = {key[0] for key in {*map(_side_key, held_there)} & {*earlier.values()} if key}
+            repeated = {
+                key[0] for key in {*map(_side_key, held_there)} & {*earlier.values()} if key
+            }
             for name in [name for name, (part, _) in earlier.items() if part in repeated]:
                 del tensors[name]
         if twice := tensors.keys() & held_there.keys():

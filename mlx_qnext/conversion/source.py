@@ -16,18 +16,16 @@ from mlx_qnext.checkpoint.lora import Adapter
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_native
 from mlx_qnext.checkpoint.stored import Stored, held
 from mlx_qnext.checkpoint.tensors import (
-    joined,
-    read_type,
     StoredTensors,
     in_file,
+    joined,
     open_stored,
+    read_type,
     weight_files,
     weight_names,
 )
 from mlx_qnext.engine.options import PathLike
-from mlx_qnext.errors import QNextError
 from mlx_qnext.text.tokenizer import Tokenizer
-
 
 
 class RemoteShards:

@@ -1,4 +1,4 @@
-"""Checkpoints that the quantization libraries wrote, against the weights that they say they hold."""
+"""Checkpoints that the quantization libraries wrote, against their own dequantized weights."""
 
 import json
 import shutil

@@ -1,5 +1,6 @@
 """NVFP4's global scale, through every path that a matrix takes, against NumPy's dense weights."""
 
+import json
 import re
 import zlib
 
@@ -12,7 +13,10 @@ from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cluster.shares import tensor_share
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.linear import Linear
+from mlx_qnext.offload.expert_cache import ExpertCache
+from mlx_qnext.offload.expert_files import ExpertFiles
 from tests.support import as_numpy, assert_close, open_tensors, prefill_then_steps, run, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:The result keeps NVFP4")
@@ -37,12 +41,17 @@ def write_nvfp4(module, shape):
     return tensors, values.astype(np.float32)
 
 
-def write_pair(root, name):
+def write_pair(root, name, modules="proj|_qkvz?|_z|_ba|lm_head"):
     """A quantized checkpoint and its dense equivalent."""
     plain = tiny.tensors_of(name)
+    for key in [key for key in plain if key.endswith("experts.down_proj")]:  # Unfuse the experts.
+        stem = key.removesuffix("down_proj")
+        gates, ups = np.split(plain.pop(f"{stem}gate_up_proj"), 2, axis=1)
+        for matrix, stack in {"gate": gates, "up": ups, "down": plain.pop(key)}.items():
+            plain |= {f"{stem}{n}.{matrix}_proj.weight": x.copy() for n, x in enumerate(stack)}
     quantized = dict(plain)
     for key, tensor in plain.items():
-        if re.search(r"(proj|_qkvz?|_z|_ba|tokens|lm_head)\.weight$", key) and "visual" not in key:
+        if re.search(rf"({modules})\.weight$", key) and "visual" not in key:
             tensors, plain[key] = write_nvfp4(key.removesuffix(".weight"), tensor.shape)
             quantized |= tensors
     settings = tiny.ALL_CONFIGS[name]
@@ -53,7 +62,7 @@ def write_pair(root, name):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    return write_pair(tmp_path_factory.mktemp("nvfp4"), "next")
+    return write_pair(tmp_path_factory.mktemp("nvfp4"), "next", "proj|_qkvz|_ba|tokens|lm_head")
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +106,6 @@ def test_another_width_applies_the_global_scale_first(pair, tmp_path):
 
 
 def test_offloaded_experts_keep_their_global_scales(converted):
-    from mlx_qnext.kernels.dispatch import Kernels
-    from mlx_qnext.offload.expert_cache import ExpertCache
-    from mlx_qnext.offload.expert_files import ExpertFiles
-
     checkpoint = open_checkpoint(read_config(converted), open_stored(converted))
     files = ExpertFiles(checkpoint.weights, mx.float32)
     cache = ExpertCache(files, files.least_bytes)
@@ -151,7 +156,10 @@ def test_mlx_vlm_loads_the_conversion(name, tmp_path):
     from mlx_vlm.utils import load_model
 
     source, _ = write_pair(tmp_path, name)
+    settings = read_config(source)
+    settings["vision_config"]["model_type"] = settings["model_type"]  # As Qwen publishes them.
+    settings["text_config"]["model_type"] = f"{settings['model_type']}_text"
+    (source / "config.json").write_text(json.dumps(settings))
     folder = qn.convert(source, tmp_path / "out", mode="nvfp4", dtype="float32")
-    (folder / "mtp.safetensors").unlink()
     theirs = load_model(folder).language_model(mx.array([tiny.TOKENS[:8]])).logits[0]
     assert_close(theirs, logits(folder), 1e-3)

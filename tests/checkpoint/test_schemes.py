@@ -221,7 +221,9 @@ CASES = {
         bits=4,
         symmetric=False,
     ),
-    "auto-round": case(round_config(packing_format="auto_round", sym=False), write_gptq, 32, less=0),
+    "auto-round": case(
+        round_config(packing_format="auto_round", sym=False), write_gptq, 32, less=0
+    ),
     "auto-round as awq": case(round_config(packing_format="auto_round:auto_awq"), write_awq, 32),
     "packed act-order": case(packed_config(actorder="group"), write_packed, permuted=True),
 }

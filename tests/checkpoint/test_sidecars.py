@@ -12,7 +12,7 @@ from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.checkpoint.mtp import stored_mtp
 from mlx_qnext.checkpoint.tensors import INDEX_FILE, open_stored, weight_names
-from tests.support import assert_close, open_tensors, vision
+from tests.support import open_tensors, user, vision
 
 TOWER, PATCHES = "optiq_vision.safetensors", "vision_tower.patch_embed.proj.weight"
 
@@ -44,7 +44,7 @@ def head_of(folder):
 
 def assert_same_head(folder, expected):
     for name, tensor in head_of(folder).items():
-        assert_close(tensor, expected[name], 1e-6)
+        assert mx.allclose(tensor, expected[name], atol=1e-6), name
 
 
 def shifted(head, which=lambda name, x: True):
@@ -65,11 +65,17 @@ def demo(tmp_path_factory):
         ("mtp.safetensors", "", {}),
         ("mtp.safetensors", "mtp.", {"mtp_file": "optiq/mtp.safetensors"}),
         ("optiq/mtp.safetensors", "mtp.", {"mtp_file": "optiq/mtp.safetensors"}),
-        ("x/head.safetensors", "mtp.", {"mlx_lm_extra_tensors": {"mtp_file": "x/head.safetensors"}}),
+        (
+            "x/head.safetensors",
+            "mtp.",
+            {"mlx_lm_extra_tensors": {"mtp_file": "x/head.safetensors"}},
+        ),
         ("model.safetensors", "language_model.mtp.", {}),
     ],
 )
-def test_a_head_is_found_and_its_norms_are_read_right(demo, tmp_path, file, prefix, settings, gains):
+def test_a_head_is_found_and_its_norms_are_read_right(
+    demo, tmp_path, file, prefix, settings, gains
+):
     trunk, head = split(demo, "mtp.")
     head = {prefix + name[4:]: x for name, x in (shifted(head) if gains else head).items()}
     files = {"model.safetensors": trunk}
@@ -84,7 +90,7 @@ def test_another_converters_head_drafts_before_and_after_our_conversion(demo, tm
     counts = []
     for each in (demo, folder, qn.convert(folder, tmp_path / "out", bits=None)):
         with qn.load(each, speculate=3) as engine:
-            usage = engine.chat("Hello", temperature=0, max_tokens=10).usage
+            usage = engine.chat([user("Hello")], temperature=0, max_tokens=10).usage
         counts.append((usage.draft_tokens, usage.accepted_tokens))
     assert counts[0][1] > 0 and counts == counts[:1] * 3
 
@@ -153,7 +159,9 @@ def seeing(tmp_path_factory):
         (TOWER, False, f"optiq/{TOWER}", False),
     ],
 )
-def test_optiqs_tower_is_found_and_converted(seeing, tmp_path, file, is_indexed, named, torch_order):
+def test_optiqs_tower_is_found_and_converted(
+    seeing, tmp_path, file, is_indexed, named, torch_order
+):
     rest, tower = split(seeing, "vision_tower.")
     stored = tower | ({PATCHES: mx.moveaxis(tower[PATCHES], -1, 1)} if torch_order else {})
     files, indexed = {"model.safetensors": rest, file: stored}, [file] * is_indexed

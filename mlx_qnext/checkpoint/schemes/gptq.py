@@ -66,7 +66,7 @@ class Allowed:
             if not isinstance(size, int) or not (size > 0 or size == -1):
                 raise unreadable(method, f"group_size is {size!r:.80}")
         return cls(
-            bits={int(x["bits"]) for x in merged},
+            bits=bits,
             group_sizes=list(dict.fromkeys(x["group_size"] for x in merged)),
             symmetric=any(x["sym"] for x in merged),
             reorders=any(x.get("desc_act") and not x.get("static_groups") for x in merged),

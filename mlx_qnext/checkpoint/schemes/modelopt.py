@@ -57,7 +57,9 @@ def _each_algorithm(scheme: Settings) -> list[Settings]:
         if not each or not all(isinstance(x, dict) for x in each):
             raise unreadable(METHOD, "its quantized_layers are not spelled out")
     for settings in each:
-        require(METHOD, "quant_algo", settings.get("quant_algo"), [*_MODES, *_FP8_BLOCKS, *_BY_BLOCK])
+        require(
+            METHOD, "quant_algo", settings.get("quant_algo"), [*_MODES, *_FP8_BLOCKS, *_BY_BLOCK]
+        )
     for settings in (general, *each):
         require_off(METHOD, settings, _REFUSED)
         require_known(METHOD, settings, {*_USED, *_REFUSED, *known.MODELOPT})
