@@ -183,6 +183,8 @@ def build(plan: LoadPlan) -> LoadedModel:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
         drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
         mtp = checkpoint.architecture.build_mtp(drafter, model.embedding.table)
+        if model.kernels.runner:
+            mtp.stack.warm_up()
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:
         policy = FixedLength(length) if length else DraftPolicy()
         speculator = Speculator(model, policy, mtp, plan.no_mtp)
@@ -207,6 +209,7 @@ def assemble(plan: LoadPlan, runner: ModelRunner) -> LoadedModel:
             source.settings,
             *sizes,
             lambda: open_checkpoint(source.settings, source.tensors()),
+            partial(settle_memory, options),
         )
     tokenizer = Tokenizer.from_folder(source.folder)
     template = ChatTemplate.from_folder(source.folder, tokenizer)
@@ -223,7 +226,7 @@ def settle_memory(options: ModelOptions) -> None:
     """After weights have been read or dropped: free the leftovers, and wire what remains."""
     mx.clear_cache()
     if options.wire_memory:
-        process.wire_what_is_loaded()
+        process.wire_what_is_loaded(everything=options.wire_memory == "all")
 
 
 def _with_mtp(plan: NativePlan, named: PathLike | None, spare: PathLike | None) -> NativePlan:

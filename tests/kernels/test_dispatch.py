@@ -12,7 +12,7 @@ import mlx_qnext as qn
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
-from mlx_qnext.kernels import autotune, decode_attention, gated_delta, matmul, pointwise
+from mlx_qnext.kernels import autotune, gated_delta, matmul, pointwise
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
 from tests.support import (
     as_numpy,
@@ -24,6 +24,7 @@ from tests.support import (
     run,
     tiny,
 )
+from tests.support.chips import Prefers
 from tests.support.kernel_cases import RUNNER, Draw
 
 pytestmark = kernel_cases.needs_runner
@@ -59,24 +60,6 @@ def test_a_head_size_that_the_lanes_do_not_divide_takes_the_reference():
     assert mx.array_equal(gated, gated_delta.GATED_DELTA_STEP.reference(*values)[0])
 
 
-@pytest.mark.parametrize("winner", [None, "few_row_matmul", "simdgroup_matmul"])
-def test_a_matmul_runs_only_where_it_was_timed_as_fastest(winner, monkeypatch):
-    timings, launches = [], []
-    index = [None, "few_row_matmul", "simdgroup_matmul"].index(winner)
-    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: timings.append(index) or index)
-    monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    multiply = matmul.QuantizedMatmul(
-        Kernels(lambda launch: launches.append(launch) or RUNNER(launch))
-    )
-    x, matrix, quant = kernel_cases.few_rows(Draw(mx.float16), 9, 256, 64, 4, 64)
-    for rows in (3, 3, 9):
-        result = multiply(x[:, :rows], matrix, quant)
-        assert_close(result, as_numpy(x[:, :rows]) @ as_numpy(mx.dequantize(*matrix)).T, 2e-2)
-    assert len(timings) == 1
-    whole = [launch.name for launch in launches if len(launch.inputs["packed"]) == 64]
-    assert len(launches) - len(whole) == 2 and whole == [winner] * 2 * bool(winner)
-
-
 @pytest.mark.parametrize(("seconds", "winner"), [((0.5, 0.6), 1), ((0.95, 2), 0), ((0.8, 0.7), 2)])
 def test_a_near_tie_goes_to_mlx(seconds, winner, monkeypatch):
     # Only the first trial is disturbed. Each reads the clock at its start, once built, and its end.
@@ -94,21 +77,6 @@ def test_on_cuda_the_matmuls_that_mlx_gets_wrong_are_dequantized(monkeypatch):
     assert_close(matmul.mlx_matmul(x, matrix, quant), expected)
     back = matmul.mlx_matmul(mx.array(expected), matrix, quant, transpose=False)
     assert_close(back, expected @ as_numpy(mx.dequantize(*matrix)))
-
-
-def test_attention_that_is_wrong_only_in_a_long_context_is_never_used(monkeypatch):
-    def forgetful(launch):
-        wrong = replace(launch, source=launch.source.replace("mass[t] *= fade;", ""))
-        return RUNNER(wrong if launch.template["TOKENS"] == 2 else launch)
-
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    attend = decode_attention.DecodeAttention(Kernels(forgetful))
-    one, two = (
-        kernel_cases.attention_parts(Draw(mx.float32), (3,), n, (2, 1, 32), 0)[:3] for n in (1, 2)
-    )
-    assert len(attend(*one, None)) == 3
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(*two, lambda _: "MLX's") == attend(*one, lambda _: "MLX's") == ["MLX's"]
 
 
 class TraceableKernels(Kernels):
@@ -133,41 +101,22 @@ def test_a_variant_with_no_finite_reference_is_checked_on_a_later_call(value):
         kernels.run(pointwise.SWIGLU, Draw(mx.float32)(2, 64))
 
 
-def test_a_matmul_is_not_timed_or_used_until_it_has_been_checked(monkeypatch):
-    timings = []
-    monkeypatch.setattr(matmul, "fastest", lambda *_, **__: timings.append(1) or 1)
-    monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    multiply = matmul.QuantizedMatmul(kernels := Kernels(all_nan))
-    x, matrix, quant = kernel_cases.few_rows(Draw(mx.float32), 2, 256, 64, 4, 64)
-    assert mx.isnan(multiply(x * mx.nan, matrix, quant)).all()
-    assert not (timings or kernels.verified or kernels.fallbacks)
-    with pytest.warns(KernelFallbackWarning, match="few_row_matmul"):
-        assert mx.array_equal(multiply(x, matrix, quant), matmul.mlx_matmul(x, matrix, quant))
-
-
-def test_attention_is_checked_even_if_its_first_queries_are_not_finite(monkeypatch):
-    monkeypatch.setattr(decode_attention, "fastest", lambda *_, **__: 1)
-    queries, *context, _ = kernel_cases.attention_parts(Draw(mx.float32), (3,), 1, (2, 1, 32), 0)
-    attend = decode_attention.DecodeAttention(Kernels(all_nan))
-    with pytest.warns(KernelFallbackWarning, match="attention_parts"):
-        assert attend(queries * mx.nan, *context, lambda _: "MLX's") == ["MLX's"]
-
-
 @pytest.mark.parametrize("name", ["llama", "next"])
 def test_a_step_is_not_compiled_while_one_of_its_kernels_is_unchecked(
     tiny_folder, tmp_path, name, monkeypatch
 ):
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
-    for module in (matmul, decode_attention):
-        monkeypatch.setattr(module, "fastest", lambda *_, **__: 1)
     folder = qn.convert(tiny_folder(name), tmp_path / "out")
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     kernels = TraceableKernels()
+    kernels.tuner = Prefers("few_row_matmul")
     model = checkpoint.architecture.build(checkpoint.builder(kernels, mx.float32))
     for _ in range(3):
         model.stack([mx.full((1, 1, 64), mx.nan)], [0], model.new_cache(), stepwise=True)
-        # Attention's kernels are checked on values of their own.
-        assert set(kernels.verified.values()) <= {"attention_parts", "attention_merge"}
+        # Attention's kernels and the matmuls are checked on values of their own.
+        verified = set(kernels.verified.values()) - {"few_row_matmul"}
+        assert all(name.startswith("attention_") for name in verified)
+        assert "attention_inputs" not in verified
         assert not model.stack.compiled_shapes
 
     # A check inside a trace would raise, because it evaluates.

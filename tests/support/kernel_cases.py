@@ -11,6 +11,8 @@ from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
 from mlx_qnext.kernels.moe import Routing
+from mlx_qnext.kernels.packed_kv import quantized
+from mlx_qnext.model.kv_cache import kv_quant
 from tests.support.metal import emulator
 
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -53,10 +55,10 @@ def gated_norm(draw, rows, tokens, heads):
     return draw(rows, tokens, heads[1], heads[3]), projected, layer
 
 
-def attention_inputs(draw, rows, tokens, heads, pairs):
+def attention_inputs(draw, rows, tokens, heads, pairs, bits=None):
     heads = AttentionHeads(*heads)
     gains = draw.wide(2, heads.dim) if heads.normed else mx.ones((2, heads.dim))
-    layer = AttentionWeights(heads, gains, 1e-6, 1.14)
+    layer = AttentionWeights(heads, gains, 1e-6, 1.14, kv_quant(bits, heads.dim))
     width = ((1 + heads.gated) * heads.query_heads + 2 * heads.kv_heads) * heads.dim
     projected = draw(rows, tokens, width, scale=1 if heads.normed else 5)
     return projected, mx.abs(draw.wide(rows, tokens, pairs)) * 1e5, layer
@@ -77,6 +79,25 @@ def combine(draw, rows, top, width):
     return draw(rows * top, width), places, draw.wide(rows, top + 1), draw(rows, width)
 
 
+def expert_matrices(draw, count, outputs, width, widths):
+    """`widths` has the bits and the group size of the routed experts, then of the shared one."""
+    parts = []
+    for shape, bits, group_size in (((count, outputs), *widths[:2]), ((outputs,), *widths[2:])):
+        parts.append(mx.quantize(draw(*shape, width, scale=width**-0.5), group_size, bits))
+        parts.append({"bits": bits, "group_size": group_size, "mode": "affine"})
+    return moe.ExpertMatrices(*parts)
+
+
+def experts_gate_up(draw, rows, count, top, hidden, width, widths):
+    matrices = expert_matrices(draw, count, 2 * width, hidden, widths)
+    return draw(rows, hidden), *route(draw, rows, count, top, top > 3), matrices
+
+
+def experts_down(draw, rows, count, top, hidden, width, widths):
+    routed = moe.ROUTE_EXPERTS.reference(*route(draw, rows, count, top, True))
+    return draw(rows, top + 1, width), *routed, expert_matrices(draw, count, hidden, width, widths)
+
+
 def add_norm(draw, rows, width):
     return draw(rows, 1, width), draw(rows, 1, width), draw.wide(width), 1e-6
 
@@ -90,21 +111,32 @@ def few_rows(draw, rows, width, outputs, bits, group_size):
     return draw(1, rows, width), matrix, {"bits": bits, "group_size": group_size, "mode": "affine"}
 
 
-def attention_parts(draw, lengths, tokens, heads, parts):
+def tiled(draw, tiling, *sizes):
+    return *few_rows(draw, *sizes), matmul.Tiling(*tiling)
+
+
+def attention_parts(draw, lengths, tokens, heads, parts, bits=None):
     """What follows each length is NaN, as a recycled buffer may be."""
-    buffers = [draw(1, 2 * heads[1], length + row, heads[2]) for row, length in enumerate(lengths)]
+    quant = kv_quant(bits, heads[2])
+    dense = [draw(1, 2 * heads[1], length + row, heads[2]) for row, length in enumerate(lengths)]
+    buffers = [quantized(x, quant) for x in dense]
     for buffer, length in zip(buffers, lengths, strict=True):
-        buffer[:, :, length:] = mx.nan
-    return draw(len(lengths), heads[0], tokens, heads[2], scale=3), buffers, lengths, parts
+        buffer[:, :, length:] = mx.array(2**32 - 1, mx.uint32) if bits else mx.nan
+    queries = draw(len(lengths), heads[0], tokens, heads[2], scale=3)
+    return queries, buffers, lengths, parts, quant
 
 
-def attention_merge(draw, *sizes):
-    return *decode_attention.ATTENTION_PARTS.reference(*attention_parts(draw, *sizes)), draw.dtype
+def attention_merge(draw, lengths, tokens, heads, parts):
+    values = attention_parts(draw, lengths, tokens, heads, parts)
+    projected, _, layer = attention_inputs(draw, len(lengths), tokens, heads, 1)
+    return *decode_attention.ATTENTION_PARTS.reference(*values), projected, layer.heads
 
 
-CONTEXTS = [((300,), 4, (6, 1, 256), 64), ((3, 9, 4, 130, 5, 6, 7, 8), 3, (4, 2, 32), 32)]
+CONTEXTS = [((150,), 5, (6, 1, 256), 3), ((3, 9, 4, 130, 5), 3, (4, 2, 32, False), 35)]
+PACKED_CONTEXTS = [((70,), 1, (8, 1, 256), 2, 8), ((40, 17), 16, (2, 2, 96), 2, 4)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
+SMALL_EXPERTS = (1, 5, 3, 96, 96, (8, 32, 4, 32))
 _SIZES = [
     (pointwise.ADD_NORM, add_norm, [(2, 5120), (1, 7), (3, 300)]),
     (pointwise.SWIGLU, swiglu, [(1, 17408), (3, 100)]),
@@ -134,14 +166,29 @@ _SIZES = [
         attention_inputs,
         [(1, 1, (1, 1, 6, False, False), 3), (1, 2, (3, 1, 48, True, False), 6)],
     ),
+    (
+        attention.ATTENTION_INPUTS,
+        attention_inputs,
+        [(2, 3, (6, 2, 256), 32, 8), (1, 2, (3, 1, 96, False, False), 8, 4)],
+    ),
     (attention.ATTENTION_GATE, attention_gate, [(1, 2, (24, 4, 256)), (2, 3, (3, 1, 48))]),
     (moe.ROUTE_EXPERTS, route, [(5, 512, 10, True), (1, 12, 3, False), (2, 4, 4, True)]),
     (moe.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
-    (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (4, 5120, 32, 4, 128)]),
+    (moe.EXPERTS_GATE_UP, experts_gate_up, [(2, 12, 8, 2048, 32, (4, 64, 8, 64)), SMALL_EXPERTS]),
+    (moe.EXPERTS_DOWN, experts_down, [(2, 12, 10, 32, 512, (4, 64, 8, 64)), SMALL_EXPERTS]),
+    (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (3, 5120, 32, 4, 128)]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 32, 4, 64), (1, 512, 32, 4, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 32, 4, 128)]),
-    (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((1, 4, 4, 2), 4, 1280, 64, 4, 64), ((1, 4, 8, 1), 7, 6144, 32, 4, 128)],
+    ),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((2, 4, 4, 1), 19, 640, 33, 8, 64), ((4, 6, 8, 1), 35, 576, 56, 4, 32)],
+    ),
+    (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS + PACKED_CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
 CASES = [(operation, make, size) for operation, make, sizes in _SIZES for size in sizes]
