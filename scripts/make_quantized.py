@@ -194,13 +194,11 @@ def modelopt(folder, recipe, hybrid=False, fp8_attention=False):
 
 
 def modelopt_cases(release):
-    cases = {
-        "nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
-        "fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
-    }
-    if release < (0, 44):
+    cases = {"fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG")}
+    if release < (0, 44):  # Its NVFP4 needs CUDA.
         return cases
     return cases | {
+        "nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
         "hybrid-mixed": partial(
             modelopt, recipe="NVFP4_DEFAULT_CFG", hybrid=True, fp8_attention=True
         ),
@@ -218,7 +216,7 @@ def auto_round(folder, layout="auto_round", hybrid=False, **options):
     options = options if "scheme" in options else {"group_size": 32} | options
     rounder = AutoRound(new_model(hybrid), tokenizer, iters=0, disable_opt_rtn=True, **options)
     model, _ = rounder.quantize()
-    weights = {name: x.weight.data.clone() for name, x in linears(model).items()}
+    weights = {n.removesuffix(".orig_layer"): x.weight.clone() for n, x in linears(model).items()}
     rounder.save_quantized(str(folder), format=layout)
     return logits_with(weights, hybrid)
 
@@ -230,6 +228,7 @@ def auto_round_cases(release):
         "int3": partial(auto_round, bits=3),
         "as-gptq": partial(auto_round, layout="auto_gptq"),
     }
+    sample = {"dataset": [torch.arange(32)[None]], "seqlen": 32, "nsamples": 1, "batch_size": 1}
     if release < (0, 16):
         return cases | {"int4-zeros": partial(auto_round, sym=False)}
     return cases | {
@@ -237,7 +236,7 @@ def auto_round_cases(release):
         "int5-zeros": partial(auto_round, bits=5, sym=False),
         "as-awq": partial(auto_round, layout="auto_awq"),
         "mxfp4": partial(auto_round, scheme="MXFP4"),
-        "nvfp4": partial(auto_round, scheme="NVFP4", act_bits=16),
+        "nvfp4": partial(auto_round, scheme="NVFP4", **sample),
     }
 
 

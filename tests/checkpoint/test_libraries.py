@@ -12,7 +12,9 @@ from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
 from tests.support import assert_close, build, run, tiny
+from tests.support.hub import files_of
 from tests.support.paths import DATA
+from tests.support.terminal import in_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dropped", "ignore:.*They are expanded")
 
@@ -46,6 +48,26 @@ def test_it_gives_the_libraries_logits_and_stays_packed(name):
 def test_its_conversion_gives_them_too(name, tmp_path):
     source = with_tokenizer(name, tmp_path)
     assert_right(qn.convert(source, tmp_path / "out", bits=None, dtype="float32"), name)
+
+
+@pytest.mark.parametrize("name", [x for x in NAMES if "hybrid" in x or "0.21.0-int3" in x])
+def test_it_streams_from_the_hub_and_a_dry_run_fetches_no_weights(name, tmp_path, mock_hub, capsys):
+    mock_hub.publish("Some/Model", files_of(with_tokenizer(name, tmp_path)))
+    assert not in_process(capsys, "convert", "Some/Model", tmp_path / "out", "--dry-run")[0]
+    assert not mock_hub.downloads()
+    options = {"bits": None, "dtype": "float32", "stream": True}
+    assert_right(qn.convert("Some/Model", tmp_path / "out", **options), name)
+
+
+@pytest.mark.parametrize("name", ["auto-round-0.16.1-int4", "modelopt-0.49.0-hybrid-mixed"])
+def test_a_new_setting_is_refused_before_any_weight_is_downloaded(name, tmp_path, mock_hub):
+    config = read_config(folder := with_tokenizer(name, tmp_path))
+    config["quantization_config"]["shuffled"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    mock_hub.publish("Some/Model", files_of(folder))
+    with pytest.raises(qn.QNextError, match="shuffled is True"):
+        qn.load("Some/Model")
+    assert not mock_hub.downloads()
 
 
 def test_modelopts_scheme_may_be_only_in_its_own_file(tmp_path):

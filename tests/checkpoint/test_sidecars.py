@@ -12,7 +12,8 @@ from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.checkpoint.mtp import stored_mtp
 from mlx_qnext.checkpoint.tensors import INDEX_FILE, open_stored, weight_names
-from tests.support import open_tensors, user, vision
+from tests.support import assert_close, open_tensors, user, vision
+from tests.support.paths import DATA
 
 TOWER, PATCHES = "optiq_vision.safetensors", "vision_tower.patch_embed.proj.weight"
 
@@ -170,6 +171,23 @@ def test_optiqs_tower_is_found_and_converted(
     found = split(out, "vision_tower.")[1]
     assert found.keys() == tower.keys() and "optiq_vision" not in read_config(out)
     assert all(mx.array_equal(found[name], x) for name, x in tower.items())
+
+
+@pytest.mark.parametrize("way", ["folder", "download", "stream"])
+def test_what_optiq_itself_wrote_keeps_its_head_and_tower(tiny_folder, tmp_path, mock_hub, way):
+    original, source = tiny_folder("dense"), tmp_path / "in"
+    shutil.copytree(original, source)
+    shutil.copytree(DATA / "optiq", source, dirs_exist_ok=True)
+    files = {str(x.relative_to(source)): x.read_bytes() for x in source.rglob("*") if x.is_file()}
+    mock_hub.publish("Some/OptiQ", files)
+    model = source if way == "folder" else "Some/OptiQ"
+    out = qn.convert(model, tmp_path / "out", stream=way == "stream")
+    expected = head_of(original)
+    for name, tensor in head_of(out).items():
+        assert_close(tensor, expected[name], 1e-6 if "norm" in name else 0.15)
+    ours, theirs = (open_checkpoint(read_config(x), open_stored(x)) for x in (original, out))
+    for name, tensor in ours.parts.vision.items():
+        assert_close(theirs.parts.vision[name].array, tensor.array, 1e-2)
 
 
 def test_a_model_sees_through_optiqs_tower(seeing, tmp_path):

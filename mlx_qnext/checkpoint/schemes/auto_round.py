@@ -71,7 +71,7 @@ def _quantized_settings(scheme: Settings) -> list[Settings]:
 def _float_mode(settings: Settings) -> str:
     require(METHOD, "data_type", settings.get("data_type"), _FLOAT_TYPES)
     family = settings["data_type"][:2]
-    sizes = [size for size, mode in FLOAT_MODES.items() if mode.startswith(family)]
-    size = (settings.get("bits"), settings.get("group_size"))
-    require(METHOD, "the pair of bits and group_size", size, sizes)
-    return FLOAT_MODES[sizes[sizes.index(size)]]
+    modes = {size: mode for size, mode in FLOAT_MODES.items() if mode.startswith(family)}
+    size = (settings.get("bits", 4), settings.get("group_size", 128))
+    require(METHOD, "the pair of bits and group_size", size, modes)
+    return modes[size]
