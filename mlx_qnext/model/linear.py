@@ -71,7 +71,7 @@ class Linear:
         if self.matmul:
             self.matmul.warm_up()
 
-    def take_rows(self, rows: mx.array) -> "Linear":
+    def take_rows(self, rows: mx.array | slice) -> "Linear":
         bias = None if self.bias is None else self.bias[rows]
         pair = self.lora and self.lora.take_rows(rows)
         return replace(self, arrays=tuple(x[rows] for x in self.arrays), bias=bias, lora=pair)
