@@ -15,7 +15,14 @@ from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_merged, open_native
 from mlx_qnext.checkpoint.stored import Read, derived, held
 from mlx_qnext.checkpoint.tensors import type_name
-from mlx_qnext.checkpoint.weights import GLOBAL_SCALE, PACKED_SUFFIXES, Table, Weight, Weights
+from mlx_qnext.checkpoint.weights import (
+    GLOBAL_SCALE,
+    PACKED_SUFFIXES,
+    Mismatch,
+    Table,
+    Weight,
+    Weights,
+)
 from mlx_qnext.conversion.recipes import Outline, Recipe
 from mlx_qnext.conversion.source import ConversionSource
 from mlx_qnext.engine.footprint import Footprint, estimate
@@ -139,8 +146,7 @@ def make_plan(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
 def _plan_native(source: ConversionSource, checkpoint: Checkpoint, wanted: mx.Dtype | None) -> Plan:
     architecture, weights = checkpoint.architecture, checkpoint.weights
     config, parts, dtype = checkpoint.config, checkpoint.parts, wanted or weights.dtype
-    layers = {name.split(".")[1] for name in parts.mtp if name.startswith("layers.")} or {"0"}
-    mtp = Weights(parts.mtp, architecture.mtp_tensors(config, len(layers))) if parts.mtp else None
+    mtp = _whole_mtp(checkpoint) if parts.mtp else None
     footprint, record = estimate(checkpoint, dtype, mtp=mtp), {}
     entries = _entries(weights, architecture.tensors(config), architecture.stored_name, dtype)
     entries += [_as_it_is(f"vision_tower.{name}", Weight((x,))) for name, x in parts.vision.items()]
@@ -152,6 +158,19 @@ def _plan_native(source: ConversionSource, checkpoint: Checkpoint, wanted: mx.Dt
     outline = Outline(len(config.layers), _has_experts(entries), config.tied_embeddings)
     settings = architecture.config_for_mlx_lm(source.settings, config)
     return Plan(settings, record, entries, outline, footprint, config.context_length)
+
+
+def _whole_mtp(checkpoint: Checkpoint) -> Weights | None:
+    """The MTP head with all its layers. Another converter's is left out if it does not match."""
+    stored = checkpoint.parts.mtp
+    layers = {name.split(".")[1] for name in stored if name.startswith("layers.")} or {"0"}
+    try:
+        return Weights(stored, checkpoint.architecture.mtp_tensors(checkpoint.config, len(layers)))
+    except Mismatch as error:
+        if checkpoint.parts.original:
+            raise
+        warnings.warn(f"The MTP head is left out. {error.cause}.", stacklevel=2)
+        return None
 
 
 def _plan_with_mlx_lm(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:

@@ -162,4 +162,4 @@ def test_mlx_vlm_loads_the_conversion(name, tmp_path):
     (source / "config.json").write_text(json.dumps(settings))
     folder = qn.convert(source, tmp_path / "out", mode="nvfp4", dtype="float32")
     theirs = load_model(folder).language_model(mx.array([tiny.TOKENS[:8]])).logits[0]
-    assert_close(theirs, logits(folder), 1e-3)
+    assert_close(theirs, logits(folder), 1e-2)  # Its nvfp4 embeddings come out in bfloat16.

@@ -135,6 +135,15 @@ def test_a_head_whose_converter_shifted_only_some_norms(demo, tmp_path, shifts):
     assert_same_head(pack(demo, tmp_path / "in", files), expected)
 
 
+def test_a_head_that_does_not_match_stops_neither_loading_nor_conversion(demo, tmp_path):
+    trunk, head = split(demo, "mtp.")
+    files = {"model.safetensors": trunk, "optiq/mtp.safetensors": head | {"mtp.x": mx.ones(1)}}
+    folder = pack(demo, tmp_path / "in", files)
+    assert "does not match" in qn.load(folder).speculator.no_head
+    with pytest.warns(UserWarning, match="The MTP head is left out"):
+        assert not split(qn.convert(folder, tmp_path / "out", bits=None), "mtp.")[1]
+
+
 def test_fused_experts_may_be_quantized(demo, tmp_path):
     head = split(DEMO_FOLDER, "mtp.")[1]
     name = next(name for name in head if name.endswith("experts.gate_up_proj"))

@@ -5,6 +5,7 @@ MLX's affine layout is scale * level + bias. So the levels carry over as they ar
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import mlx.core as mx
 
@@ -34,7 +35,7 @@ class IntegerMatrix:
     def dtype(self) -> mx.Dtype:
         return self.scales.dtype
 
-    @property
+    @cached_property
     def layout(self) -> tuple[int, int] | None:
         """MLX's narrowest width that holds the levels, and its largest group that divides ours."""
         sizes = [n for n in GROUP_SIZES if self.group_size % n == 0 and self.width % n == 0]

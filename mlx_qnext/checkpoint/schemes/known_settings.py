@@ -38,7 +38,9 @@ GPTQ_AND_AWQ = AUTO_ROUND | {
 FP8 = AUTO_ROUND | {
     *("activation_scheme", "kv_cache_scheme", "kv_cache_quant_algo", "dequantize", "producer"),
     *("modules_to_not_convert", "modules_to_convert", "ignored_layers", "ignore"),
-    *("weight_per_tensor", "act_per_tensor"),  # The scales' shapes say the same.
+    # The tensors' types and shapes say the same as these.
+    *("weight_per_tensor", "act_per_tensor", "bits", "group_size", "sym", "data_type"),
+    *("packing_format", "extra_config"),
 }
 
 COMPRESSED_TENSORS = {
