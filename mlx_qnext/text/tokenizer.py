@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, through the `tokenizers` library."""
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,12 @@ from mlx_qnext.util.files import read_json, read_text
 # Qwen does not flag <think> and its tool tags as special, so their shape has to tell.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 _TURN_ENDS = ("<|im_end|>", "<|endoftext|>")
+# Qwen3.5 keeps combining marks with their letters, and Qwen2 did not.
+_QWEN3_5_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_QWEN2_SPLIT = _QWEN3_5_SPLIT.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 _SLICE = 1 << 16  # Characters that are counted at a time.
 _CUT_SLACK = 16  # Tokens that cutting a text in two may add.
 
@@ -48,10 +55,12 @@ class Tokenizer:
         source = read_text(folder / "tokenizer.json")
         config = read_json(folder / "special_tokens_map.json", optional=True)
         config |= read_json(folder / "tokenizer_config.json", optional=True)
+        model_type = str(read_json(folder / "config.json", optional=True).get("model_type"))
+        has_old_split = model_type.startswith("qwen3_5") and json.dumps(_QWEN2_SPLIT) in source
         try:
             backend = tokenizers.Tokenizer.from_str(source)
             # Saving Qwen3.5's tokenizer through Qwen2Tokenizer writes Qwen2's split into the file.
-            if pattern := config.get("pretokenize_regex"):
+            if pattern := config.get("pretokenize_regex") or (has_old_split and _QWEN3_5_SPLIT):
                 split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
                 to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
                 backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])

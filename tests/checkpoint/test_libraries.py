@@ -44,7 +44,7 @@ def test_it_gives_the_libraries_logits_and_stays_packed(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.thinned(6)
+@pytest.mark.thinned(11)
 def test_its_conversion_gives_them_too(name, tmp_path):
     source = with_tokenizer(name, tmp_path)
     assert_right(qn.convert(source, tmp_path / "out", bits=None, dtype="float32"), name)

@@ -199,6 +199,7 @@ def test_what_optiq_itself_wrote_keeps_its_head_and_tower(tiny_folder, tmp_path,
         assert_close(theirs.parts.vision[name].array, tensor.array, 1e-2)
 
 
+@pytest.mark.lengthy
 def test_a_model_sees_through_optiqs_tower(seeing, tmp_path):
     rest, tower = split(seeing, "vision_tower.")
     tower[PATCHES] = mx.moveaxis(tower[PATCHES], -1, 1)

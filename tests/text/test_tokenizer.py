@@ -51,6 +51,18 @@ def test_the_configs_split_wins(tmp_path):
     assert tokenizer.encode("नमस्ते") == BYTE_LEVEL.encode("नमस्ते").ids != resaved.encode("नमस्ते").ids
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_next"])
+def test_the_model_type_corrects_the_split_if_the_config_has_none(tmp_path, model_type):
+    resaved = byte_level(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+    (save(tmp_path, resaved) / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    right = resaved if model_type == "qwen3_next" else BYTE_LEVEL
+    assert Tokenizer.from_folder(tmp_path).encode("नमस्ते") == right.encode("नमस्ते").ids
+    assert resaved.encode("नमस्ते").ids != BYTE_LEVEL.encode("नमस्ते").ids
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [
