@@ -89,10 +89,11 @@ class DraftPolicy:
             return None
         best, best_gain, retry = None, _MARGIN, None
         for name in dict.fromkeys(name for row in offers for name in row):
-            gain, plan = max(self._gains(offers, name), key=lambda pair: pair[0])
-            if gain > best_gain:
-                best, best_gain = plan, gain
             stats = self._stats[name]
+            if stats.tokens(_LENGTHS[-1]) > _MARGIN:  # Or it would not pay even if it were free.
+                gain, plan = max(self._gains(offers, name), key=lambda pair: pair[0])
+                if gain > best_gain:
+                    best, best_gain = plan, gain
             stats.idle += 1
             if stats.idle > stats.patience:
                 retry = name

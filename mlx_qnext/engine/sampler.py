@@ -11,7 +11,8 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -21,55 +22,77 @@ from mlx_qnext.engine.outputs import Logprob
 from mlx_qnext.errors import NotANumberError
 from mlx_qnext.kernels.compiled import Compiled
 from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.kernels.matmul import sample
+from mlx_qnext.kernels.sampling import (
+    DRAW,
+    KEY,
+    LISTED,
+    MOST_CANDIDATES,
+    PENALIZE,
+    SETTINGS,
+    draw_unsorted,
+    noise,
+    setting,
+)
 from mlx_qnext.kernels.top_tokens import top_tokens
 from mlx_qnext.model.draft_model import Perturb
 from mlx_qnext.model.interface import LanguageModel
 
 NOT_A_NUMBER = -1  # Still a valid index, for the step that is submitted before it is read.
 
+_FIRST_LISTED = 256
 _LOGPROB_ROWS = 256  # A row of logits is 1 MB.
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature can overflow.
 
-Arrays = dict[str, mx.array]
-
 
 class Sampling:
-    """One sequence's options and the tokens of its reply, on the host."""
+    """One sequence's options and the tokens of its reply, as its row of the kernels' table."""
 
     def __init__(self, options: Options, vocab_size: int) -> None:
         # Random ignores an integer's sign, so a negative seed goes in as text.
         seed = str(options.seed) if options.seed and options.seed < 0 else options.seed
-        self.seed, self.position = random.Random(seed).getrandbits(62), 0
+        self._seed, self.position = random.Random(seed).getrandbits(62), 0
         self.is_greedy = options.temperature < _GREEDY_BELOW or options.top_k == 1
         has_top_k = 0 < options.top_k < vocab_size
+        sorts = options.top_k if has_top_k else vocab_size * (options.top_p < 1)
         # How many of the best tokens compete, or 0 if all do and they need no sorting.
-        self.candidates = options.top_k if has_top_k else vocab_size * (options.top_p < 1)
-        self.candidates = 1 if self.is_greedy else self.candidates
-        self.settings = {
+        self.candidates = 1 if self.is_greedy else sorts
+        self.top_logprobs = options.top_logprobs if options.logprobs else None
+        settings = {
             "temperature": 1.0 if self.is_greedy else options.temperature,
-            "noisy": not self.is_greedy,
             "top_k": self.candidates,
-            "top_p": max(options.top_p, 1e-30) if options.top_p < 1 else math.inf,
+            "top_p": max(options.top_p, 1e-30) if options.top_p < 1 else 2.0,
             "min_p": options.min_p,
             "repetition": options.repetition_penalty,
             "presence": options.presence_penalty,
             "frequency": options.frequency_penalty,
         }
-        self.top_logprobs = options.top_logprobs if options.logprobs else None
-        self.biases = _Sparse()
+        self._row = np.zeros(LISTED + 3 * _FIRST_LISTED, np.uint32)
+        self._row.view(np.float32)[:KEY] = [settings[name] for name in SETTINGS]
+        self._places: dict[int, int] = {}
         for token, bias in (options.logit_bias or {}).items():
-            self.biases.add(token, bias)
+            self._add(token, 2, bias)
         penalties = options.presence_penalty, options.frequency_penalty
-        self.is_penalized, self.counts = (
-            any(penalties) or options.repetition_penalty != 1,
-            _Sparse(),
-        )
+        self._counts = any(penalties) or options.repetition_penalty != 1
+        self.is_penalized = self._counts or bool(self._places)
 
     def record(self, token: int) -> None:
         """The reply has gained a token."""
         self.position += 1
-        if self.is_penalized:
-            self.counts.add(token, 1)
+        if self._counts:
+            self._add(token, 1, 1)
+
+    def row(self, unrecorded: int) -> np.ndarray:
+        """For sampling after this many tokens that it has not recorded."""
+        self._row[KEY:LISTED] = divmod(self._seed + self.position + unrecorded, 2**32)
+        return self._row
+
+    def _add(self, token: int, column: int, value: float) -> None:
+        place = self._places.setdefault(token, LISTED + 3 * len(self._places))
+        if place == len(self._row):  # Fourfold, since each size is traced.
+            self._row = np.pad(self._row, (0, 3 * (place - LISTED)))
+        self._row[place] = token
+        self._row.view(np.float32)[place + column] += value
 
 
 @dataclass(frozen=True)
@@ -98,7 +121,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int) -> None:
         self.kernels, self._vocab_size = kernels, vocab_size
         self._sample = Compiled(kernels, partial(_sample, kernels))
-        self._offsets = Compiled(kernels, partial(_offsets, vocab_size))
+        self._offsets = Compiled(kernels, partial(_offsets, kernels, vocab_size))
 
     def __call__(
         self,
@@ -111,24 +134,18 @@ class Sampler:
 
         Without `inputs` they follow the recorded tokens. `allowed` [vocab] is a grammar's mask.
         """
-        is_greedy = all(row.is_greedy for row in rows)
-        arrays = self._arrays(rows, logits.shape[1], inputs, is_greedy)
-        if allowed is not None:
-            arrays["allowed"] = allowed
-        # Rounded up, so that requests with many values of top_k share a few traces.
-        most = max(row.candidates for row in rows)
-        most = -(-most // 4) * 4 if most <= 64 else 1 << (most - 1).bit_length()
-        top = max((row.top_logprobs for row in rows if row.top_logprobs is not None), default=-1)
-        plan = 0 if is_greedy else most, not all(row.candidates for row in rows), top
-        key = (plan, logits.dtype, logits.shape[:2], *arrays)
-        return Samples(*self._sample(key, logits, arrays, *plan))
+        plan = _Plan.of(rows)
+        table = _table(rows, inputs is not None) if plan.penalizes or plan.draws else None
+        key = (plan, logits.dtype, logits.shape, inputs is None)
+        return Samples(*self._sample(key, logits, table, inputs, allowed, *plan))
 
     def perturb(self, rows: Sequence[Sampling], tokens: mx.array, length: int) -> Perturb | None:
         """For `length` drafts after each row's unrecorded token [B]."""
-        is_greedy = all(row.is_greedy for row in rows)
-        if not (arrays := self._arrays(rows, length, tokens[:, None], is_greedy)):
+        plan = _Plan.of(rows)
+        if not (plan.penalizes or plan.draws):
             return None
-        offsets = self._offsets(None, arrays, length)
+        key = (plan.penalizes, len(rows))
+        offsets = self._offsets(key, _table(rows, 1), tokens, length, plan.penalizes, plan.draws)
 
         def perturb(candidates: mx.array, first: int) -> mx.array:
             return _take(offsets[:, first : first + candidates.shape[1]], candidates)
@@ -137,33 +154,14 @@ class Sampler:
 
     def warm_up(self, defaults: Iterable[Options], dtype: mx.Dtype) -> None:
         """Compile what these options need, alone and in a batch, for a step and for a block."""
-        for options in defaults:
-            for rows, tokens in ((1, 1), (2, 1), (1, 2), (2, 2)):
-                batch = [Sampling(options, self._vocab_size)] * rows
-                logits = mx.zeros((rows, tokens, self._vocab_size), dtype)
-                inputs = mx.zeros((rows, tokens), mx.int32)
-                for _ in range(2):  # The first call checks the kernels.
-                    mx.eval(self(batch, logits, inputs).arrays)
-                    mx.eval(self(batch[:1], logits[:1, :1]).arrays)
-
-    def _arrays(
-        self, rows: Sequence[Sampling], length: int, inputs: mx.array | None, is_greedy: bool
-    ) -> Arrays:
-        """What `_sample` reads besides the logits. A step is left out if no row needs it."""
-        arrays: Arrays = {}
-        if any(row.biases.size for row in rows):
-            arrays["biases"] = _dense([row.biases for row in rows], self._vocab_size)
-        if any(row.is_penalized for row in rows):
-            arrays["counts"] = _dense([row.counts for row in rows], self._vocab_size)
-            arrays |= {} if inputs is None else {"inputs": inputs}
-        if not is_greedy:
-            firsts = [row.seed + row.position + (inputs is not None) for row in rows]
-            seeds = [divmod(first + n, 2**32) for first in firsts for n in range(length)]
-            arrays["keys"] = mx.array(seeds, mx.uint32)
-        if arrays:
-            table = [[[[float(row.settings[name])]] for row in rows] for name in _SETTINGS]
-            arrays["settings"] = mx.array(table)
-        return arrays
+        for options, (rows, tokens) in product(defaults, ((1, 1), (8, 1), (1, 2))):
+            batch = [Sampling(options, self._vocab_size) for _ in range(rows)]
+            logits = sample((rows, tokens, self._vocab_size), dtype)
+            inputs = mx.zeros((rows, tokens), mx.int32)
+            for _ in range(2):  # The first call checks the kernels.
+                mx.eval(self(batch, logits, inputs).arrays)
+                if perturb := self.perturb(batch, inputs[:, 0], tokens):
+                    mx.eval(perturb(inputs[..., None], 0))
 
 
 def logprobs_of(
@@ -193,109 +191,85 @@ def not_a_number() -> NotANumberError:
     )
 
 
-_SETTINGS = (
-    *("temperature", "noisy", "top_k", "top_p", "min_p"),
-    *("repetition", "presence", "frequency"),
-)
+class _Plan(NamedTuple):
+    """The steps that at least one row of a batch needs."""
+
+    penalizes: bool
+    draws: bool  # Otherwise every row is greedy.
+    candidates: int
+    has_unsorted: bool
+    top_logprobs: int  # -1 for no logprobs at all.
+
+    @classmethod
+    def of(cls, rows: Sequence[Sampling]) -> "_Plan":
+        # Rounded up, so that requests with many values of top_k share a few traces.
+        most = max(row.candidates for row in rows)
+        return cls(
+            any(row.is_penalized for row in rows),
+            not all(row.is_greedy for row in rows),
+            -(-most // 8) * 8 if most <= MOST_CANDIDATES else 1 << (most - 1).bit_length(),
+            not all(row.candidates for row in rows),
+            max(-1 if row.top_logprobs is None else row.top_logprobs for row in rows),
+        )
 
 
-class _Sparse:
-    """A number for each of a few tokens. The arrays have spare zeros at their ends."""
-
-    def __init__(self) -> None:
-        self.tokens, self.values = np.zeros(64, np.int32), np.zeros(64, np.float32)
-        self._places: dict[int, int] = {}
-
-    @property
-    def size(self) -> int:
-        return len(self._places)
-
-    def add(self, token: int, value: float) -> None:
-        if (place := self._places.setdefault(token, self.size)) == len(self.tokens):
-            self.tokens, self.values = (np.pad(x, (0, place)) for x in (self.tokens, self.values))
-        self.tokens[place] = token
-        self.values[place] += value
-
-
-def _dense(rows: Sequence[_Sparse], vocab_size: int) -> mx.array:
-    """-> float32 [B, 1, vocab]."""
-    places = np.concatenate([row.tokens + n * vocab_size for n, row in enumerate(rows)])
-    values = mx.array(np.concatenate([row.values for row in rows]))
-    dense = mx.zeros(len(rows) * vocab_size).at[mx.array(places)].add(values)
-    return dense.reshape(len(rows), 1, vocab_size)
+def _table(rows: Sequence[Sampling], unrecorded: int) -> mx.array:
+    each = [row.row(unrecorded) for row in rows]
+    table = np.zeros((len(each), max(map(len, each))), np.uint32)
+    for place, row in zip(table, each, strict=True):
+        place[: len(row)] = row
+    return mx.array(table)
 
 
 def _sample(
-    kernels: Kernels, raw: mx.array, arrays: Arrays, candidates: int, has_unsorted: bool, top: int
+    kernels: Kernels,
+    raw: mx.array,
+    table: mx.array,
+    inputs: mx.array | None,
+    allowed: mx.array | None,
+    *steps: Any,
 ) -> list[mx.array]:
-    """`candidates` is the most that any row sorts, and `top` is -1 if no row wants logprobs."""
-    shape, logits = raw.shape, raw
-    if "allowed" in arrays:
-        logits = mx.where(arrays["allowed"], logits, -mx.inf)
-    logits = _penalized(logits, arrays)
-    if "keys" not in arrays:
+    plan, (*shape, size) = _Plan(*steps), raw.shape
+    logits = raw if allowed is None else mx.where(allowed, raw, -mx.inf)
+    if plan.penalizes:
+        unrecorded = mx.full(shape, -1) if inputs is None else inputs
+        (logits,) = kernels.run(PENALIZE, logits, table, unrecorded)
+    if not plan.draws:
         tokens = mx.argmax(logits, axis=-1)
+    elif not plan.candidates:
+        tokens = draw_unsorted(logits, table)
     else:
-        settings, noise = _settings(arrays), _noise(arrays["keys"], shape)
-        if candidates:
-            best, scores = top_tokens(kernels, logits.flatten(0, 1), candidates)
-            best, scores = (array.reshape(*shape[:2], -1) for array in (best, scores))
-            is_in = mx.arange(best.shape[2]) < settings["top_k"]
-            scores = mx.where(is_in, scores / settings["temperature"], -mx.inf)
-            mass_before = mx.cumsum(mx.softmax(scores, axis=-1), axis=-1, inclusive=False)
-            scores = mx.where(mass_before < settings["top_p"], scores, -mx.inf)
-            winners = _draw(scores, scores[..., :1], _take(noise, best), settings)
-            tokens = _take(best, winners[..., None]).squeeze(-1)
-        if has_unsorted:
-            scores = logits.astype(mx.float32) / settings["temperature"]
-            drawn = _draw(scores, scores.max(axis=-1, keepdims=True), noise, settings)
-            tokens = mx.where(settings["top_k"][..., 0] > 0, tokens, drawn) if candidates else drawn
+        found = top_tokens(kernels, logits.flatten(0, 1), plan.candidates)
+        best, values = (array.reshape(*shape, -1) for array in found)
+        draw = DRAW.reference if plan.candidates > MOST_CANDIDATES else partial(kernels.run, DRAW)
+        (tokens,) = draw(best, values, table, size)
+        if plan.has_unsorted:
+            is_sorted = setting(table, "top_k").squeeze(-1) > 0
+            tokens = mx.where(is_sorted, tokens, draw_unsorted(logits, table))
     # The first logit tells, since any NaN reaches them all.
     tokens = mx.where(mx.isnan(raw[..., :1].squeeze(-1)), NOT_A_NUMBER, tokens.view(mx.int32))
-    if top < 0:
+    if plan.top_logprobs < 0:
         return [tokens]
-    found = _logprobs(kernels, raw.flatten(0, 1), tokens.flatten(), top)
-    return [tokens, *(array.reshape(*shape[:2], -1) for array in found)]
+    scored = _logprobs(kernels, raw.flatten(0, 1), tokens.flatten(), plan.top_logprobs)
+    return [tokens, *(array.reshape(*shape, -1) for array in scored)]
 
 
-def _offsets(vocab_size: int, arrays: Arrays, length: int) -> mx.array:
+def _offsets(
+    kernels: Kernels,
+    size: int,
+    table: mx.array,
+    tokens: mx.array,
+    length: int,
+    penalizes: bool,
+    draws: bool,
+) -> mx.array:
     """-> [B, length, vocab], which turns a drafter's logits into the scores of a draw."""
-    settings = _settings(arrays)
-    shape = (len(settings["noisy"]), length, vocab_size)
-    offsets = _penalized(mx.zeros((shape[0], 1, vocab_size)), arrays)
-    if "keys" in arrays:
-        scale = settings["temperature"] * settings["noisy"]
-        offsets = offsets + scale * _noise(arrays["keys"], shape)
-    return mx.broadcast_to(offsets, shape)
-
-
-def _settings(arrays: Arrays) -> Arrays:
-    """Each is [B, 1, 1]."""
-    parts = mx.split(arrays["settings"], len(_SETTINGS))
-    return {name: part.squeeze(0) for name, part in zip(_SETTINGS, parts, strict=True)}
-
-
-def _penalized(logits: mx.array, arrays: Arrays) -> mx.array:
-    if "biases" in arrays:
-        logits = logits + arrays["biases"]
-    if "counts" not in arrays:
-        return logits
-    settings, counts, logits = _settings(arrays), arrays["counts"], logits.astype(mx.float32)
-    if "inputs" in arrays:
-        each = (arrays["inputs"][..., None] == mx.arange(logits.shape[2])).astype(mx.float32)
-        counts = counts + (mx.cumsum(each, axis=1) if each.shape[1] > 1 else each)
-    scaled = mx.where(logits > 0, logits / settings["repetition"], logits * settings["repetition"])
-    lowered = scaled - settings["presence"] - settings["frequency"] * counts
-    return mx.where(counts > 0, lowered, logits)
-
-
-def _noise(keys: mx.array, shape: tuple[int, ...]) -> mx.array:
-    return mx.vmap(lambda key: mx.random.gumbel(shape[-1:], key=key))(keys).reshape(shape)
-
-
-def _draw(scores: mx.array, best: mx.array, noise: mx.array, settings: Arrays) -> mx.array:
-    scores = mx.where(mx.exp(scores - best) >= settings["min_p"], scores, -mx.inf)
-    return mx.argmax(scores + noise * settings["noisy"], axis=-1)
+    offsets = mx.zeros((len(table), 1, size))
+    if penalizes:
+        (offsets,) = kernels.run(PENALIZE, offsets, table, tokens[:, None])
+    if draws:
+        offsets = offsets + setting(table, "temperature") * noise(table, length, size)
+    return mx.broadcast_to(offsets, (len(table), length, size))
 
 
 def _logprobs(kernels: Kernels, logits: mx.array, tokens: mx.array, top: int) -> list[mx.array]:

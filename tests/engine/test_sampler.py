@@ -66,11 +66,11 @@ def test_top_tokens_are_the_top_tokens(size, count, crowded):
     ],
 )
 def test_penalties_reach_back_through_the_whole_reply(options, logit, penalized):
-    sampling = Sampling(Options(temperature=0, **options), 3)
-    for token in [0] * 3 + [2] * 100:
+    sampling = Sampling(Options(temperature=0, **options), 300)
+    for token in [0] * 3 + [*range(2, 300)]:
         sampling.record(token)
     for rival, winner in ((penalized - 0.01, 0), (penalized + 0.01, 1)):
-        assert sample(sampling, mx.array([[logit, rival, -99.0]])) == [winner]
+        assert sample(sampling, mx.array([[logit, rival, *[-99.0] * 298]])) == [winner]
 
 
 def test_a_block_is_sampled_as_its_tokens_would_be_one_by_one():
@@ -106,14 +106,15 @@ MIXED = [
 ]
 
 
-@given(st.lists(st.sampled_from(MIXED), min_size=2, max_size=5), st.integers(0, 99))
-@settings(max_examples=25)
-def test_a_row_is_sampled_alike_in_any_batch_and_when_compiled(batch, seed):
-    random, sampler = np.random.RandomState(seed), Sampler(Kernels(None, compiles=True), 700)
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.lengthy)])
+@given(batch=st.lists(st.sampled_from(MIXED), min_size=2, max_size=5), seed=st.integers(0, 99))
+@settings(max_examples=12)
+def test_a_row_is_sampled_alike_in_any_batch_and_when_compiled(compiles, batch, seed):
+    random, sampler = np.random.RandomState(seed), Sampler(Kernels(None, compiles), 700)
     logits = mx.array(random.normal(size=(len(batch), 3, 700)), mx.float32)
     inputs = logits[:, ::-1].argmax(axis=-1).astype(mx.int32)
     rows = [Sampling(Options(seed=seed + n, **each), 700) for n, each in enumerate(batch)]
-    together = [sampler(rows, logits, inputs) for _ in range(1 + (seed < 5))][-1]
+    together = [sampler(rows, logits, inputs) for _ in range(2)][-1]
     exact = np.array(logits - mx.logsumexp(logits, axis=-1, keepdims=True))
     for n, row in enumerate(rows):
         tokens = sample(row, logits[n], inputs[n].tolist())

@@ -6,6 +6,8 @@ Lengths of 1, 7 and 8 matter, because Metal moves inputs of under 8 elements to 
 import mlx.core as mx
 import numpy as np
 
+from mlx_qnext.engine.options import Options
+from mlx_qnext.engine.sampler import Sampling
 from mlx_qnext.kernels import (
     attention,
     decode_attention,
@@ -15,6 +17,7 @@ from mlx_qnext.kernels import (
     pointwise,
     top_tokens,
 )
+from mlx_qnext.kernels import sampling as sampling_kernels
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
@@ -60,6 +63,32 @@ def fold(draw, rows, tokens, heads):
     for row in range(rows):
         projected[row, counts[row] :] = mx.nan
     return projected, *rest, mx.array(counts, mx.uint32)
+
+
+def table_of(rows, size):
+    """Its second row's key is about to carry into its high word."""
+    each = [
+        {"top_k": 20, "top_p": 0.9, "presence_penalty": 1.5, "temperature": 2.0},
+        {"top_k": 50, "min_p": 0.05, "frequency_penalty": 0.3, "logit_bias": {0: 2.0, 7: -1.0}},
+        {"temperature": 0, "repetition_penalty": 1.3},
+    ]
+    samplings = [Sampling(Options(seed=n, **each[n % 3]), size) for n in range(rows)]
+    for token in np.random.RandomState(0).randint(0, size, 200):
+        for sampling in samplings:
+            sampling.record(token)
+    table = np.stack([sampling.row(0) for sampling in samplings])
+    table[1:2, sampling_kernels.KEY + 1] = 2**32 - 2
+    return mx.array(table)
+
+
+def penalize(draw, rows, length, size):
+    unrecorded = mx.array(draw.random.choice([-1, 0, 7, size - 1], (rows, length)), mx.int32)
+    return draw(rows, length, size), table_of(rows, size), unrecorded
+
+
+def candidates(draw, rows, length, size, count):
+    found = top_tokens.TOP_TOKENS.reference(draw(rows * length, size), count)
+    return *(x.reshape(rows, length, -1) for x in found), table_of(rows, size), size
 
 
 def top(draw, rows, size, count):
@@ -175,6 +204,8 @@ _SIZES = [
     (gated_delta.GATED_DELTA_BLOCK, delta_inputs, [(1, 16, (1, 2, 128, 128)), (2, 2, WIDE_KEYS)]),
     (gated_delta.GATED_DELTA_VERIFY, delta_inputs, [(2, 9, WIDE_VALUES, 2)]),
     (gated_delta.GATED_DELTA_FOLD, fold, [(4, 16, WIDE_KEYS)]),
+    (sampling_kernels.PENALIZE, penalize, [(3, 4, 2100), (1, 1, 300)]),
+    (sampling_kernels.DRAW, candidates, [(6, 16, 300, 56), (3, 40, 9, 9)]),
     (top_tokens.TOP_TOKENS, top, [(2, 70_000, 20), (1, 300, 64), (3, 5, 5)]),
     (
         attention.ATTENTION_INPUTS,
