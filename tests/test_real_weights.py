@@ -15,6 +15,7 @@ from mlx_qnext.checkpoint.hub import HubModel, locate
 from mlx_qnext.checkpoint.hub_cache import HubName
 from mlx_qnext.conversion.source import RemoteShards
 from mlx_qnext.kernels import matmul
+from mlx_qnext.kernels.chip import Chip
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
 from tests.support import as_numpy, assert_close, build, open_tensors, prefill_then_steps, run
@@ -145,6 +146,8 @@ def test_trained_activations_pass_through_our_kernels(
 ):
     # At run time the sizes and the clock choose among the kernels.
     monkeypatch.setattr(matmul, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(matmul, "_FEW_ROWS", 9)
+    monkeypatch.setattr(Chip, "fewest_rows_for_tiles", 1)
     model = build(four_bits, RUNNER, dtype)
     model.kernels.tuner = Prefers(kernel)
     model.stack.warm_up()
