@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -12,13 +13,26 @@ from mlx.utils import tree_flatten
 from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, text_settings
 from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_merged, open_native
-from mlx_qnext.checkpoint.stored import held
+from mlx_qnext.checkpoint.stored import Read, derived, held
 from mlx_qnext.checkpoint.tensors import type_name
-from mlx_qnext.checkpoint.weights import PACKED_SUFFIXES, Table, Weight, Weights
+from mlx_qnext.checkpoint.weights import (
+    GLOBAL_SCALE,
+    PACKED_SUFFIXES,
+    Mismatch,
+    Table,
+    Weight,
+    Weights,
+)
 from mlx_qnext.conversion.recipes import Outline, Recipe
 from mlx_qnext.conversion.source import ConversionSource
 from mlx_qnext.engine.footprint import Footprint, estimate
 from mlx_qnext.kernels.matmul import QuantConfig
+
+# These describe the source's files, and would mislead a reader of ours.
+_STORAGE_KEYS = (
+    *("quantization", "quantization_config", "optiq_vision", "mlx_lm_extra_tensors"),
+    *("mtp_file", "mtp_policy", "mtp_tensor_count", "mtplx_mtp_quantization"),
+)
 
 
 @dataclass(frozen=True)
@@ -75,13 +89,20 @@ class Plan:
     fallback: str | None = None  # Why mlx-lm reads this model, if it does.
 
     def entries_for(self, recipe: Recipe) -> list[Entry]:
-        return [replace(entry, quant=self._quant(entry, recipe)) for entry in self.entries]
+        chosen = (replace(entry, quant=self._quant(entry, recipe)) for entry in self.entries)
+        return [part for entry in chosen for part in _with_global_scale(entry)]
 
     def config_for(self, recipe: Recipe, entries: Iterable[Entry]) -> dict[str, Any]:
         """The output's config, with our record and the quantization table that mlx-lm reads."""
-        config = copy.deepcopy(self.config)
+        config, entries = copy.deepcopy(self.config), list(entries)
+        if any(entry.name.endswith(GLOBAL_SCALE) for entry in entries):
+            warnings.warn(
+                "The result keeps NVFP4's global scales, which mlx-vlm reads but mlx-lm does not. "
+                "For mlx-lm, convert to affine bits instead.",
+                stacklevel=4,
+            )
         for section in (config, text_settings(config)):
-            for key in ("quantization", "quantization_config", FORMAT_KEY):
+            for key in (*_STORAGE_KEYS, FORMAT_KEY):
                 section.pop(key, None)
         config[FORMAT_KEY] = {"format": FORMAT_VERSION, **self.record}
         if recipe.usual:
@@ -125,8 +146,7 @@ def make_plan(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
 def _plan_native(source: ConversionSource, checkpoint: Checkpoint, wanted: mx.Dtype | None) -> Plan:
     architecture, weights = checkpoint.architecture, checkpoint.weights
     config, parts, dtype = checkpoint.config, checkpoint.parts, wanted or weights.dtype
-    layers = {name.split(".")[1] for name in parts.mtp if name.startswith("layers.")} or {"0"}
-    mtp = Weights(parts.mtp, architecture.mtp_tensors(config, len(layers))) if parts.mtp else None
+    mtp = _whole_mtp(checkpoint) if parts.mtp else None
     footprint, record = estimate(checkpoint, dtype, mtp=mtp), {}
     entries = _entries(weights, architecture.tensors(config), architecture.stored_name, dtype)
     entries += [_as_it_is(f"vision_tower.{name}", Weight((x,))) for name, x in parts.vision.items()]
@@ -138,6 +158,19 @@ def _plan_native(source: ConversionSource, checkpoint: Checkpoint, wanted: mx.Dt
     outline = Outline(len(config.layers), _has_experts(entries), config.tied_embeddings)
     settings = architecture.config_for_mlx_lm(source.settings, config)
     return Plan(settings, record, entries, outline, footprint, config.context_length)
+
+
+def _whole_mtp(checkpoint: Checkpoint) -> Weights | None:
+    """The MTP head with all its layers. Another converter's is left out if it does not match."""
+    stored = checkpoint.parts.mtp
+    layers = {name.split(".")[1] for name in stored if name.startswith("layers.")} or {"0"}
+    try:
+        return Weights(stored, checkpoint.architecture.mtp_tensors(checkpoint.config, len(layers)))
+    except Mismatch as error:
+        if checkpoint.parts.original:
+            raise
+        warnings.warn(f"The MTP head is left out. {error.cause}.", stacklevel=2)
+        return None
 
 
 def _plan_with_mlx_lm(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
@@ -176,6 +209,21 @@ def _entries(
         written = mx.float32 if keeps_type else dtype
         entries.append(Entry(stored_name(name), source, spec.shape, written, spec.quantizable))
     return entries
+
+
+def _with_global_scale(entry: Entry) -> list[Entry]:
+    """If NVFP4's levels are kept, their global scale is written beside them, once for each row."""
+    if not (entry.keeps_levels and entry.source.has_global_scale):
+        return [entry]
+    *parts, factors = entry.source.parts
+    height = entry.shape[-2]
+
+    def make(read: Read, start: int, stop: int) -> mx.array:
+        return read(factors, start * height, stop * height).view(mx.float32).reshape(-1, height)
+
+    scale = Weight((derived(entry.shape[:-1], mx.float32, [factors], make),))
+    levels = replace(entry, source=Weight(tuple(parts), entry.source.quant))
+    return [levels, _as_it_is(entry.name.removesuffix("weight") + GLOBAL_SCALE, scale)]
 
 
 def _as_it_is(name: str, source: Weight) -> Entry:
