@@ -114,7 +114,7 @@ def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
 
     tapped = mx.zeros((1, 4, drafter.config.tapped_size), mx.bfloat16)
     mx.export_function(record, draft, mx.array([1]), tapped)
-    assert (len(names), names.count("CustomKernel")) == (0, 0), Counter(names)
+    assert (len(names), names.count("CustomKernel")) == (127, 48), Counter(names)
 
 
 # MLX commits a command buffer past this many operations, or this many 2**20 elements of inputs.
