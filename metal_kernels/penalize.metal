@@ -29,8 +29,9 @@ for (uint at = LISTED + 3 * worker; at < width; at += 3 * THREADS) {
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);
 if (worker == 0) {
-  for (size_t n = position - position % length; n <= position; ++n) {
-    const uint place = uint(unrecorded[n]) - first;
+  const uint most = uint(unrecorded_shape[1]);
+  for (uint n = 0; n <= most - length + position % length; ++n) {
+    const uint place = uint(unrecorded[position / length * most + n]) - first;
     if (place < SPAN) {
       counts[place] += 1.0f;
     }

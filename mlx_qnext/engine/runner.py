@@ -67,8 +67,9 @@ class ModelRunner:
         if self.speculator and self.draft_model:
             for n, piece in enumerate(pairwise([0, *cuts, len(chunk)])):
                 cache = self.speculator.continued(caches[n], caches[n - 1]) if n else caches[0]
-                seen = (x[:, slice(*piece)] for x in (batch.tokens, _for_drafter(output)))
-                caches[n] = self.speculator.observe(cache, *seen)
+                seen, states = (x[:, slice(*piece)] for x in (batch.tokens, _for_drafter(output)))
+                caches[n] = self.speculator.observe(cache, seen, states)
+            del seen, states
         sequence.cache = caches[-1]
         if sequence.scores_prompt and not sequence.reply:
             sequence.outputs.prompt_logprobs += chunk_logprobs(
@@ -92,7 +93,7 @@ class ModelRunner:
 
     def build(self, sequences: list[Sequence]) -> Step:
         """Draft, and build the pass. If this fails, the sequences can still be run one by one."""
-        with mx.config.scoped_update(**self.model.kernels.chip.step_settings):  # type: ignore[attr-defined]
+        with mx.config.scoped_update(**self.model.kernels.chip.step_settings):
             started, cache, plan = time.perf_counter(), _gather(sequences), None
             if speculator := self.speculator:
                 rows = list(map(_drafting, sequences))
@@ -116,7 +117,7 @@ class ModelRunner:
 
     def run(self, step: Step) -> None:
         """Submit the pass, and commit each proposal. A plain step is not waited for."""
-        with mx.config.scoped_update(**self.model.kernels.chip.step_settings):  # type: ignore[attr-defined]
+        with mx.config.scoped_update(**self.model.kernels.chip.step_settings):
             if step.plan:
                 self._run_verify(step, step.plan)
             else:

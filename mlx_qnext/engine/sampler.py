@@ -8,7 +8,7 @@ the same noise, and a row's sample does not depend on the other rows.
 
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -120,7 +120,7 @@ class Samples:
 class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int) -> None:
         self.kernels, self._vocab_size = kernels, vocab_size
-        self._sample = Compiled(kernels, partial(_sample, kernels))
+        self._sample = Compiled(kernels, partial(_sample, kernels, vocab_size))
         self._offsets = Compiled(kernels, partial(_offsets, kernels, vocab_size))
 
     def __call__(
@@ -130,27 +130,35 @@ class Sampler:
         inputs: mx.array | None = None,
         allowed: mx.array | None = None,
     ) -> Samples:
-        """logits [B, T, vocab], from a pass over `inputs` [B, T] that the rows have not recorded.
+        """logits [B, T, vocab], the last of which follow the unrecorded `inputs` [B, T or more].
 
         Without `inputs` they follow the recorded tokens. `allowed` [vocab] is a grammar's mask.
         """
-        plan = _Plan.of(rows)
-        table = _table(rows, inputs is not None) if plan.penalizes or plan.draws else None
-        key = (plan, logits.dtype, logits.shape, inputs is None)
+        return self._run(_Plan.of(rows), rows, logits, inputs, allowed)
+
+    def _run(
+        self,
+        plan: "_Plan",
+        rows: Sequence[Sampling],
+        logits: mx.array,
+        inputs: mx.array | None,
+        allowed: mx.array | None = None,
+    ) -> Samples:
+        ahead = 0 if inputs is None else inputs.shape[1] - logits.shape[1] + 1
+        table = _table(rows, ahead) if plan.penalizes or plan.draws else None
+        inputs = inputs if plan.penalizes else None
+        key = (plan, logits.dtype, logits.shape, inputs is None or inputs.shape)
         return Samples(*self._sample(key, logits, table, inputs, allowed, *plan))
 
     def perturb(self, rows: Sequence[Sampling], tokens: mx.array, length: int) -> Perturb | None:
         """For `length` drafts after each row's unrecorded token [B]."""
-        plan = _Plan.of(rows)
-        if not (plan.penalizes or plan.draws):
-            return None
-        key = (plan.penalizes, len(rows))
-        offsets = self._offsets(key, _table(rows, 1), tokens, length, plan.penalizes, plan.draws)
-
-        def perturb(candidates: mx.array, first: int) -> mx.array:
-            return _take(offsets[:, first : first + candidates.shape[1]], candidates)
-
-        return perturb
+        plan = _Plan.of(rows)._replace(top_logprobs=-1)
+        is_plain = not (plan.penalizes or plan.draws)
+        return (
+            None
+            if is_plain
+            else _Perturb(self._run, self._offsets, plan, rows, tokens[:, None], length)
+        )
 
     def warm_up(self, defaults: Iterable[Options], dtype: mx.Dtype) -> None:
         """Compile what these options need, alone and in a batch, for a step and for a block."""
@@ -213,6 +221,28 @@ class _Plan(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
+class _Perturb:
+    run: Callable[..., Samples]
+    offsets: Compiled
+    plan: _Plan
+    rows: Sequence[Sampling]
+    tokens: mx.array  # [B, 1]
+    length: int
+
+    def __call__(self, candidates: mx.array, first: int) -> mx.array:
+        return _take(self._offsets[:, first : first + candidates.shape[1]], candidates)
+
+    def sample(self, logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
+        inputs = mx.concatenate([self.tokens, *drafts], axis=1)
+        return self.run(self.plan, self.rows, logits, inputs).tokens
+
+    @cached_property
+    def _offsets(self) -> mx.array:
+        steps, table = (self.plan.penalizes, self.plan.draws), _table(self.rows, 1)
+        return self.offsets((steps, len(table)), table, self.tokens, self.length, *steps)
+
+
 def _table(rows: Sequence[Sampling], unrecorded: int) -> mx.array:
     each = [row.row(unrecorded) for row in rows]
     table = np.zeros((len(each), max(map(len, each))), np.uint32)
@@ -223,13 +253,14 @@ def _table(rows: Sequence[Sampling], unrecorded: int) -> mx.array:
 
 def _sample(
     kernels: Kernels,
+    size: int,
     raw: mx.array,
     table: mx.array,
     inputs: mx.array | None,
     allowed: mx.array | None,
     *steps: Any,
 ) -> list[mx.array]:
-    plan, (*shape, size) = _Plan(*steps), raw.shape
+    plan, shape = _Plan(*steps), raw.shape[:2]
     logits = raw if allowed is None else mx.where(allowed, raw, -mx.inf)
     if plan.penalizes:
         unrecorded = mx.full(shape, -1) if inputs is None else inputs
@@ -237,7 +268,7 @@ def _sample(
     if not plan.draws:
         tokens = mx.argmax(logits, axis=-1)
     elif not plan.candidates:
-        tokens = draw_unsorted(logits, table)
+        tokens = draw_unsorted(logits, table, size)
     else:
         found = top_tokens(kernels, logits.flatten(0, 1), plan.candidates)
         best, values = (array.reshape(*shape, -1) for array in found)
@@ -245,7 +276,7 @@ def _sample(
         (tokens,) = draw(best, values, table, size)
         if plan.has_unsorted:
             is_sorted = setting(table, "top_k").squeeze(-1) > 0
-            tokens = mx.where(is_sorted, tokens, draw_unsorted(logits, table))
+            tokens = mx.where(is_sorted, tokens, draw_unsorted(logits, table, size))
     # The first logit tells, since any NaN reaches them all.
     tokens = mx.where(mx.isnan(raw[..., :1].squeeze(-1)), NOT_A_NUMBER, tokens.view(mx.int32))
     if plan.top_logprobs < 0:
@@ -266,7 +297,7 @@ def _offsets(
     """-> [B, length, vocab], which turns a drafter's logits into the scores of a draw."""
     offsets = mx.zeros((len(table), 1, size))
     if penalizes:
-        (offsets,) = kernels.run(PENALIZE, offsets, table, tokens[:, None])
+        (offsets,) = kernels.run(PENALIZE, offsets, table, tokens)
     if draws:
         offsets = offsets + setting(table, "temperature") * noise(table, length, size)
     return mx.broadcast_to(offsets, (len(table), length, size))

@@ -152,7 +152,7 @@ class Sequence:
         """Say where the next token's logits are."""
         self._next = prediction, row, column
         samples = None if self.grammar else prediction.samples
-        self._sample = samples and (samples, row, column)
+        self._sample = (samples, row, column) if samples else None
 
     def next_place(self) -> tuple[mx.array, int, int]:
         """An int32 array, perhaps not computed yet, and the next token's row and column in it."""

@@ -43,24 +43,31 @@ def noise(table: mx.array, length: int, size: int) -> mx.array:
     return mx.where(setting(table, "top_k") == 1, 0, drawn.reshape(-1, length, size))
 
 
-def draw_unsorted(logits: mx.array, table: mx.array) -> mx.array:
-    """logits [B, T, vocab] -> [B, T], for rows with neither top-k nor top-p."""
+def draw_unsorted(logits: mx.array, table: mx.array, size: int) -> mx.array:
+    """logits [B, T, up to `size`] -> [B, T], for rows with neither top-k nor top-p."""
     scores = logits.astype(mx.float32) / setting(table, "temperature")
     share = mx.exp(scores - scores.max(axis=-1, keepdims=True))
     scores = mx.where(share >= setting(table, "min_p"), scores, -mx.inf)
-    return mx.argmax(scores + noise(table, *logits.shape[1:]), axis=-1)
+    _, length, given = logits.shape
+    return mx.argmax(scores + noise(table, length, size)[..., :given], axis=-1)
 
 
 def _penalize_reference(logits: mx.array, table: mx.array, unrecorded: mx.array) -> list[mx.array]:
-    """logits [B, T, vocab] -> float32. Position t also counts `unrecorded` [B, T] up to t."""
-    rows, _, size = logits.shape
+    """logits [B, T, vocab] -> float32.
+
+    The last position also counts all of `unrecorded` [B, T or more], the one before it all but the
+    last, and so on. Logits may be given for only the first tokens of the vocabulary.
+    """
+    rows, length, size = logits.shape
     listed = table[:, LISTED:].reshape(rows, -1, 3)
-    places = mx.arange(rows)[:, None], listed[..., 0]
+    places = mx.arange(rows)[:, None], mx.minimum(listed[..., 0], size)
     counts, biases = (
-        mx.zeros((rows, size)).at[places].add(listed[..., n].view(mx.float32))[:, None]
+        mx.zeros((rows, size + 1)).at[places].add(listed[..., n].view(mx.float32))[:, None, :size]
         for n in (1, 2)
     )
-    counts = counts + mx.cumsum((unrecorded[..., None] == mx.arange(size)) * 1.0, axis=1)
+    counts = (
+        counts + mx.cumsum((unrecorded[..., None] == mx.arange(size)) * 1.0, axis=1)[:, -length:]
+    )
     logits, repetition = logits + biases, setting(table, "repetition")
     scaled = mx.where(logits > 0, logits / repetition, logits * repetition)
     lowered = scaled - setting(table, "presence") - setting(table, "frequency") * counts
@@ -110,4 +117,4 @@ def _columns(start: int, stop: int) -> dict[str, int]:
 
 
 PENALIZE = Operation("penalize", _penalize_reference, _penalize_launch)
-DRAW = Operation("draw", _draw_reference, _draw_launch)
+DRAW: Operation[...] = Operation("draw", _draw_reference, _draw_launch)

@@ -58,7 +58,7 @@ class Scan:
         return bool(tuner.recall(job))
 
     def _ours(self, *inputs: mx.array) -> Sequence[mx.array]:
-        return self._kernels.run(GATED_DELTA_SCAN, *inputs)  # type: ignore[call-arg]
+        return self._kernels.run(GATED_DELTA_SCAN, *inputs)
 
     def _inputs(self, tokens: int) -> list[mx.array]:
         heads, keys = self._heads, iter(mx.random.split(mx.random.key(0), 6))

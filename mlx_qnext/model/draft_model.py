@@ -1,18 +1,26 @@
 """What the engine needs of a drafter that has weights: the MTP head, or a block drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import mlx.core as mx
 
 from mlx_qnext.model.cache import CacheLayout, ModelCache
 
-CANDIDATES = 16  # A sampled draft is one of the drafter's best this many tokens.
+CANDIDATES = 16  # A block drafter picks each draft from this many of its best tokens.
 
-# (tokens [B, L, K], the index of the first of these L drafts) -> float32 [B, L, K], to add to those
-# tokens' logits. It is each sequence's bias, penalties and noise, so that the best sum is the token
-# that the model would sample from the same logits.
-Perturb = Callable[[mx.array, int], mx.array]
+
+class Perturb(Protocol):
+    """Makes drafts come out as the model's own samples would from the same logits."""
+
+    def __call__(self, candidates: mx.array, first: int) -> mx.array:
+        """Tokens [B, L, K] for the drafts from number `first` on -> float32 to add to their logits.
+
+        It is each sequence's bias, penalties and noise, and the best sum is the draft.
+        """
+
+    def sample(self, logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
+        """logits [B, 1, the first tokens] after these `drafts`, each [B, 1] -> the next [B, 1]."""
 
 
 class DraftModel(Protocol):

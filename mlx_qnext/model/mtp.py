@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlx_qnext.kernels.dispatch import Kernels
-from mlx_qnext.kernels.top_tokens import top_tokens
 from mlx_qnext.model.attention import TAIL
 from mlx_qnext.model.cache import AppendEntry, Backlog, CacheLayout, ModelCache
-from mlx_qnext.model.draft_model import CANDIDATES, Perturb
+from mlx_qnext.model.draft_model import Perturb
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.stack import Context, Stack
@@ -46,7 +44,6 @@ class MtpHead:
 
     stack: Stack
     identity: Callable[[], str]
-    kernels: Kernels
     lm_head: Linear
     shortlist: Linear | None
     name: str = "mtp"
@@ -84,9 +81,7 @@ class MtpHead:
             if perturb is None:
                 drafts.append(mx.argmax(logits, axis=-1).view(mx.int32))
             else:
-                best, scores = top_tokens(self.kernels, logits.squeeze(1), CANDIDATES)
-                winners = mx.argmax(scores[:, None] + perturb(best[:, None], index), axis=-1)
-                drafts.append(mx.take_along_axis(best, winners, axis=-1).view(mx.int32))
+                drafts.append(perturb.sample(logits, drafts))
         return _joined(*drafts), cache
 
     def predict(self, cache: ModelCache, tokens: mx.array) -> tuple[mx.array, ModelCache]:
@@ -118,7 +113,7 @@ class MtpHead:
         entry = next(iter(self.layout.values()))
         tokens = mx.zeros((1, 2), mx.int32)
         cache = self.observe(ModelCache.empty(self.layout), tokens, hidden.astype(entry.dtype))
-        mx.eval(self.draft(tokens[:, 0], cache, 2, lambda tokens, _: mx.zeros(tokens.shape))[0])
+        mx.eval(self.draft(tokens[:, 0], cache, 2, None)[0])
 
     def _caught_up(self, cache: ModelCache, at_least: int) -> ModelCache:
         """Each backlog that is `at_least` this long goes into the cache, but for its last state."""

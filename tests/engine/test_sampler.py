@@ -95,6 +95,21 @@ def test_a_draft_from_the_same_logits_is_the_sample(options):
         sampling.record(token)
 
 
+@pytest.mark.parametrize("options", [{"top_k": 5, "top_p": 0.9}, {"min_p": 0.01}])
+def test_a_chain_of_drafts_from_a_shortlist_is_the_samples(options):
+    logits = mx.random.normal((6, 8), key=mx.random.key(0))
+    sampling = Sampling(Options(presence_penalty=1.5, seed=0, **options), 50)
+    sampling.record(40)
+    perturb, drafts = Sampler(Kernels(None), 50).perturb([sampling], mx.array([3]), 6), []
+    for row in logits:
+        drafts.append(perturb.sample(row[None, None], drafts))
+    drafts, whole = (
+        [x.item() for x in drafts],
+        mx.pad(logits, [(0, 0), (0, 42)], constant_values=-99),
+    )
+    assert sample(sampling, whole, [3, *drafts[:-1]]) == drafts != logits.argmax(axis=-1).tolist()
+
+
 MIXED = [
     {"temperature": 0},
     {"temperature": 0, "repetition_penalty": 3.0, "logprobs": True},

@@ -82,8 +82,8 @@ def table_of(rows, size):
 
 
 def penalize(draw, rows, length, size):
-    unrecorded = mx.array(draw.random.choice([-1, 0, 7, size - 1], (rows, length)), mx.int32)
-    return draw(rows, length, size), table_of(rows, size), unrecorded
+    unrecorded = mx.array(draw.random.choice([-1, 0, 7, size - 1], (rows, length + 2)), mx.int32)
+    return draw(rows, length, size), table_of(rows, 2 * size), unrecorded
 
 
 def candidates(draw, rows, length, size, count):

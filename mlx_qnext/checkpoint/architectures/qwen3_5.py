@@ -135,7 +135,7 @@ class QwenHybrid(Architecture):
         shortlist = model.lm_head.take_rows(slice(SHORTLIST)) if has_more else None
         mx.eval(shortlist and shortlist.arrays)  # These are views, and take no memory.
         identity = partial(builder.identity.digest, None)
-        return MtpHead(stack, identity, builder.kernels, model.lm_head, shortlist)
+        return MtpHead(stack, identity, model.lm_head, shortlist)
 
     def normalize(self, parts: Parts, settings: Settings) -> None:
         # MLX's converters add one to the norms and move the conv's axis. Only the axis shows it.
