@@ -5,7 +5,7 @@ of plain decoding whatever the drafter and the draft length.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
@@ -141,11 +141,15 @@ class Speculator:
         own = self._own(cache)
         if not counts:
             return cache.with_part(model.observe(own, tokens, hidden_states))
+        rows = own.rows()
         each = [
             model.observe(row, tokens[n : n + 1, :count], hidden_states[n : n + 1, :count])
-            for n, (row, count) in enumerate(zip(own.rows(), counts, strict=True))
+            for n, (row, count) in enumerate(zip(rows, counts, strict=True))
         ]
-        return cache.with_part(ModelCache.join(each))
+        joined = ModelCache.join(each)
+        if all(after.fixed is row.fixed for after, row in zip(each, rows, strict=True)):
+            joined = replace(joined, fixed=own.fixed)  # Joining would copy every drafter's window.
+        return cache.with_part(joined)
 
     def continued(self, cache: ModelCache, earlier: ModelCache) -> ModelCache:
         """`cache`, with the drafter's entries as they are in `earlier`."""

@@ -9,6 +9,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.engine.loading import plan_load
 from mlx_qnext.engine.options import LoadOptions
+from mlx_qnext.model.cache import ModelCache
 from tests.support import answer, drafters, steps, submit, user
 from tests.support.drafters import QUESTIONS, TRAINED
 from tests.support.engines import SAMPLED, active_bytes
@@ -85,6 +86,14 @@ def test_a_batch_of_greedy_and_seeded_replies_is_that_of_plain_decoding(trained,
         assert [token for piece in pieces for token in piece.tokens] == list(expected)
         assert pieces[-1].usage.accepted_tokens
     assert 2 in trained.batches
+
+
+def test_observing_a_verified_batch_does_not_copy_the_windows(trained):
+    cache = ModelCache.join([trained.scheduler.runner.new_cache(0)] * 2)
+    tapped = mx.zeros((2, 8, trained.speculator.draft_model.config.tapped_size))
+    after = trained.speculator.observe(cache, mx.zeros((2, 8), mx.int32), tapped, [3, 8])
+    assert list(map(len, after.backlogs)) == [3, 8]
+    assert all(after.fixed[name] is array for name, array in cache.fixed.items())
 
 
 def follow_up(engine, messages):
