@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from mlx_qnext.bench import drafting
+from mlx_qnext.bench.block_drafting import BlockDrafting, drafter_for
 from mlx_qnext.bench.first_token import late_turn, picture_waits, startup_waits
 from mlx_qnext.bench.long_context import quantized_kv
 from mlx_qnext.bench.measure import (
@@ -24,15 +25,14 @@ from mlx_qnext.bench.passes import short_forward, verify_costs
 from mlx_qnext.bench.release import against, running_release
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
+from mlx_qnext.bench.traffic import bytes_per_token
 from mlx_qnext.checkpoint.source import Source
-from mlx_qnext.checkpoint.weights import EMBEDDING
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel, NativePlan, build, open_model, plan_load
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.engine.process import machine_memory
 from mlx_qnext.engine.runner import ModelRunner
 from mlx_qnext.errors import QNextError, first_line
-from mlx_qnext.model.config import MoeConfig
 from mlx_qnext.model.model import Model
 
 THEIRS, OURS = "mlx-lm", "mlx-qnext"
@@ -166,6 +166,8 @@ class _Comparison:
         }
         for title in filter(workload.groups.__contains__, groups):
             self.group(title, groups[title])
+        if any(title.startswith("dflash") for title in workload.groups):
+            self.group("a block drafter", lambda: self._block_drafter(plain))
         if folder := workload.against:
             self.group("an earlier release", lambda: self._against(folder, plain))
         if count := workload.soak:
@@ -231,6 +233,19 @@ class _Comparison:
         yield from quantized_kv(plain, in_8, self._workload)
         self._count_fallbacks(in_8)
 
+    def _block_drafter(self, plain: LoadedModel) -> list[Figures]:
+        draft, budget = drafter_for(self._name, self._workload), self._second_budget()
+        plan = cast(
+            NativePlan,
+            open_model(self.source, replace(self._options, memory=budget, speculate=True)),
+        )
+        rows = BlockDrafting(plain, self.plan, plan.drafting_with(draft), self._workload)  # type: ignore[arg-type]
+        groups = {"dflash": rows.alone, "dflash-batch": rows.batch, "dflash-long": rows.long}
+        for title in filter(self._workload.groups.__contains__, groups):
+            self.group(title, groups[title])
+        self._count_fallbacks(rows.loaded)
+        return []
+
     def _against(self, folder: str, plain: LoadedModel) -> Iterator[Figures]:
         self._second_budget()
         with running_release(folder, self.source, self.shape) as release:
@@ -242,16 +257,6 @@ def _describe(error: Exception) -> str:
         return str(error)
     *_, place = traceback.extract_tb(error.__traceback__)
     return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})."
-
-
-def bytes_per_token(plan: NativePlan, context: int) -> float:
-    """The least traffic of a decode step: active weights, fixed state in and out, and KV read."""
-    config, weights, needs = plan.checkpoint.config, plan.checkpoint.weights, plan.memory.footprint
-    sizes = weights.sizes() | ({} if config.tied_embeddings else {EMBEDDING: 0})
-    routings = [x.mlp.routing for x in config.layers if isinstance(x.mlp, MoeConfig)]
-    share = routings[0].top / routings[0].experts if routings else 1
-    active = sum(size * (share if weights.table[n].offloadable else 1) for n, size in sizes.items())
-    return active + 2 * needs.fixed_state + context * needs.kv_per_token
 
 
 def _can_run_resident(name: str, plan: NativePlan, workload: Workload) -> bool:

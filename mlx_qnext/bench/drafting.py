@@ -2,10 +2,10 @@
 
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -63,9 +63,7 @@ class Trial:
     count: int  # The tokens of each reply that a run times.
     options: dict[str, Any] | None = None
     tokens: int = 0
-    passes: int = 0
-    drafts: int = 0
-    rounds: int = 0  # The passes that verified drafts.
+    lengths: Counter[int] = field(default_factory=Counter)  # Passes, by their number of drafts.
 
     @classmethod
     def of(
@@ -81,7 +79,7 @@ class Trial:
                 self.engine.scheduler.prefix_cache.restore([snapshot])
         for _ in range(runs):
             self.speed(self.count if self.engine.speculator else 1)
-        self.tokens = self.passes = self.drafts = self.rounds = 0
+        self.tokens, self.lengths = 0, Counter()
 
     def speed(self, count: int | None = None) -> float:
         """Tokens per second in all, over whole steps in which every prompt is decoding."""
@@ -96,11 +94,7 @@ class Trial:
             while tokens < rows * (count or self.count):
                 tokens += next(steps)
                 before, drafted = drafted, [x.outputs.draft_tokens for x in running]
-                self.passes, self.drafts = (
-                    self.passes + rows,
-                    self.drafts + sum(drafted) - sum(before),
-                )
-                self.rounds += sum(map(int.__gt__, drafted, before))
+                self.lengths.update(map(int.__sub__, drafted, before))
             elapsed = time.perf_counter() - started
         with self.engine.scheduler.lock():
             mx.synchronize()  # The last step must not run into another trial's time.
@@ -108,10 +102,12 @@ class Trial:
         return tokens / elapsed
 
     def figures(self, name: str) -> Figures:
+        passes, rounds = self.lengths.total(), self.lengths.total() - self.lengths[0]
         return {
-            f"{name}_tokens": self.tokens / self.passes,
-            f"{name}_length": self.drafts / max(self.rounds, 1),
-            f"{name}_share": 100 * self.rounds / self.passes,
+            f"{name}_tokens": self.tokens / passes,
+            f"{name}_share": 100 * rounds / passes,
+            f"{name}_length": sum(self.lengths.elements()) / max(rounds, 1),
+            f"{name}_longest": max(self.lengths),
         }
 
 

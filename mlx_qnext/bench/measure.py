@@ -26,7 +26,8 @@ Figures = dict[str, float]
 
 # Groups of rows. The others are slow, or need memory for the weights twice, so they must be named.
 USUAL_GROUPS = ("decode", "long", "turns", "batch", "verify", "mtp")
-GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv")
+_BLOCK_GROUPS = ("dflash", "dflash-batch", "dflash-long")
+GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv", *_BLOCK_GROUPS)
 
 _WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
 _QUESTION_WORDS, _ANSWER_WORDS = 60, 240
@@ -53,6 +54,7 @@ class Workload:
     layers: int = 0  # What a shape is cut to.
     baseline: bool = True
     against: str | None = None  # The folder of an earlier release.
+    draft: str | None = None  # A block drafter, or the name of its shape.
 
     @property
     def context(self) -> int:

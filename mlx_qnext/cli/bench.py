@@ -28,6 +28,7 @@ _BUDGET_HELP = "Also read experts from disk within this memory; repeatable."
 _ONLY_HELP = (
     f"Only these groups of rows, with commas between: {', '.join(GROUPS)}; or all, or none."
 )
+_DRAFT_HELP = "The drafter for the dflash groups. A shape has its own DFlash 2."
 _AGAINST_HELP = "Also take turns with the earlier release whose source is in this folder."
 
 
@@ -37,7 +38,14 @@ def _drafting_rows(name: str, kind: str) -> dict[str, str]:
         f"{name}_tokens": "    tokens a pass",
         f"{name}_share": "    passes with drafts (%)",
         f"{name}_length": "    their mean draft length",
+        f"{name}_longest": "    the longest",
+        f"{name}_bytes": "    bytes a token, calculated, over plain",
     }
+
+
+def _block_rows(name: str) -> dict[str, str]:
+    adaptive = _drafting_rows(name, "the drafter, acceptance scripted")
+    return adaptive | _drafting_rows(f"{name}_fixed", "7 drafts, acceptance scripted")
 
 
 _ROWS = {
@@ -106,6 +114,13 @@ _ROWS = {
     **_drafting_rows("useless", "MTP, scripted to accept none"),
     "lookup_plain": "decode, plain, beside lookup (tok/s)",
     **_drafting_rows("lookup", "lookup, scripted to accept all"),
+    "block_plain": "decode, plain, beside a drafter (tok/s)",
+    **_block_rows("block"),
+    **_drafting_rows("block_useless", "it scripted to accept none"),
+    "block_batch_plain": "4 streams in all, plain (tok/s)",
+    **_block_rows("block_batch"),
+    "block_long_plain": "decode after {context:,} tokens, plain (tok/s)",
+    **_block_rows("block_long"),
     "soak_decode": "reply of {soak:,} tokens (tok/s)",
     "soak_growth": "  memory gained (MB)",
     "soak_kv": "  its keys and values (MB)",
@@ -155,6 +170,7 @@ def bench(
     baseline: Annotated[bool, typer.Option(help="Measure mlx-lm too.")] = True,
     against: Annotated[str | None, typer.Option(help=_AGAINST_HELP)] = None,
     clients: Annotated[str, typer.Option(help="The numbers of streams to serve.")] = _CLIENTS,
+    draft: Annotated[str | None, typer.Option(help=_DRAFT_HELP)] = None,
     layers: Annotated[int, _count("Cut a shape to this many layers.")] = 0,
 ) -> None:
     """Measure mlx-qnext and mlx-lm, one after the other, on the same weights."""
@@ -176,7 +192,7 @@ def bench(
     off |= dict.fromkeys(set(GROUPS) - {"decode", *off, "forward", "serve", "kv"}, not drafting)
     groups = tuple(group for group in _groups(only) if not off.get(group))
     lengths = prompt, generated, long_prompt, longest_prompt, soak
-    choices = groups, _clients(clients), layers, baseline, against
+    choices = groups, _clients(clients), layers, baseline, against, draft
     workload = Workload(*lengths, turns, runs, drafting, streams, picture, budgets, *choices)
     startup = startup and baseline and only is None
     machine, bandwidth = describe_machine(), memory_bandwidth()

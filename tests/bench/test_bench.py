@@ -10,7 +10,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_qnext as qn
-from mlx_qnext.bench import compare, shapes
+from mlx_qnext.bench import compare, shapes, traffic
 from mlx_qnext.bench.baseline import Baseline
 from mlx_qnext.bench.drafting import MTP_RATES, Scripted
 from mlx_qnext.bench.launches import count_launches
@@ -73,7 +73,7 @@ def test_a_token_reads_only_the_experts_that_it_uses():
     plan = open_model(shapes.random_source(shapes.SHAPES["35B-A3B"]), LoadOptions())
     # About 3 billion active weights at 4.5 bits, and 30 states of 2 MB read and written.
     expected = 3e9 * 4.5 / 8 + 30 * 4.2e6
-    assert compare.bytes_per_token(plan, 0) == pytest.approx(expected, rel=0.03)
+    assert traffic.bytes_per_token(plan, 0) == pytest.approx(expected, rel=0.03)
 
 
 @pytest.mark.usefixtures("known_bandwidth")
