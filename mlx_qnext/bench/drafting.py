@@ -24,7 +24,7 @@ from mlx_qnext.model.interface import MAX_STEP_TOKENS
 MTP_RATES = (0.7,) * MAX_STEP_TOKENS
 USELESS: tuple[float, ...] = ()
 
-_DECK = 20
+_DECK = 10
 _UNTIMED_STEPS = 2
 _COPIED, _REPEATS = 1, 32  # The token that lookup's prompt ends in, and how many times.
 
@@ -44,7 +44,7 @@ class Scripted(Speculator):
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
         return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
 
-    def accepts(self, draft: int, sampled: int, index: int = 0) -> bool:
+    def accepts(self, draft: int, sampled: int, index: int) -> bool:
         """Deals from shuffled decks of evenly spread numbers, so that a short run is not lucky."""
         if not (deck := self._decks[index]):
             offset = self._random.random()

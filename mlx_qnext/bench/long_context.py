@@ -12,14 +12,12 @@ from mlx_qnext.engine.prefix_cache import Snapshot, pack
 from mlx_qnext.model.cache import AppendEntry
 from mlx_qnext.model.model import Model
 
-_PREFILLED = 64  # The prompt's last tokens really run, which gives the recurrent state its values.
-
 
 def with_random_context(loaded: LoadedModel, prompt: list[int]) -> Ours:
-    """An engine whose prefix cache has random keys and values for nearly all of `prompt`."""
+    """An engine whose prefix cache has random keys and values for all but the last token."""
     runtime, model = Ours(loaded, reuses_prompts=True), loaded.runner.model
     assert isinstance(model, Model)
-    length = max(len(prompt) - _PREFILLED, len(prompt) // 2, 1)
+    length = len(prompt) - 1
     cache, appended = model.new_cache(len(prompt) + 1), {}
     for name, entry in model.stack.layout.items():
         if isinstance(entry, AppendEntry):

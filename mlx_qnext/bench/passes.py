@@ -42,7 +42,7 @@ def verify_costs(model: LanguageModel, workload: Workload) -> Iterator[Figures]:
         logits = model.logits(output.hidden_states)
         if output.commit:
             mx.eval(logits)  # Only the logits can tell how many drafts to keep.
-        cache = output.commit(0, max(count - 1, 1)) if output.commit else output.cache
+        cache = output.commit([max(count - 1, 1)]) if output.commit else output.cache
         del output
         mx.eval(logits, cache.arrays())
 

@@ -8,19 +8,23 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
+from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
 
 import mlx_qnext as qn
 from mlx_qnext.bench import compare, shapes, traffic
 from mlx_qnext.bench.baseline import Baseline
-from mlx_qnext.bench.drafting import MTP_RATES, Scripted
+from mlx_qnext.bench.block_drafting import BLOCK_RATES
+from mlx_qnext.bench.drafting import MTP_RATES, Scripted, Trial
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
 from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
 from mlx_qnext.bench.serving import served_streams
 from mlx_qnext.engine import process
-from mlx_qnext.engine.loading import build, open_model
+from mlx_qnext.engine.draft_policy import FixedLength
+from mlx_qnext.engine.loading import build, open_model, plan_load
 from mlx_qnext.engine.options import LoadOptions
 from tests.support import open_tensors
+from tests.support.drafters import TRAINED
 from tests.support.published import SMALL
 from tests.support.terminal import in_process
 
@@ -175,7 +179,7 @@ def test_a_random_context_is_not_prefilled_and_has_the_models_type():
     (snapshot,) = engine.scheduler.prefix_cache
     ((keys,),) = snapshot.cache.appended.values()
     assert keys.buffer.quant["bits"] == 8 and keys.filled()[0].any().item()
-    assert engine.generate(prompt, max_tokens=1).usage.cached_tokens == keys.length == 10
+    assert engine.generate(prompt, max_tokens=1).usage.cached_tokens == keys.length == 19
 
 
 @pytest.mark.lengthy
@@ -189,6 +193,46 @@ def test_an_earlier_release_runs_from_its_own_folder(tmp_path, capsys):
     (package / "__init__.py").write_text("raise SystemExit('an old release')")
     code, _, err = in_process(capsys, "bench", *BRIEF, *flags)
     assert code == 1 and "stopped (an old release)" in err
+
+
+def test_scripted_blocks_survive_at_the_published_rates(demo):
+    scripted = Scripted(SimpleNamespace(runner=demo.scheduler.runner), BLOCK_RATES)
+    rounds = [
+        sum(takewhile(bool, (scripted.accepts(0, 0, n) for n in range(15)))) for _ in range(4000)
+    ]
+    shares = [sum(x >= n for x in rounds) / 40 for n in range(1, 9)]
+    assert shares == pytest.approx([83, 65, 51, 41, 33, 27, 23, 0], abs=1)
+
+
+def test_a_trial_counts_what_its_passes_did():
+    loaded = build(plan_load(shapes.random_source(shapes.SHAPES["0.8B"] | SMALL), LoadOptions()))
+    trial = Trial.of(loaded, Scripted(loaded, (1, 1, 0), FixedLength(3)), [[5, 6], [7, 8]], 6)
+    assert trial.speed() > 0
+    assert trial.figures("x") == {"x_tokens": 3, "x_share": 100, "x_length": 3, "x_longest": 3}
+
+
+def test_the_bytes_of_a_round_with_dflash_2():
+    plan = open_model(shapes.random_source(shapes.SHAPES["27B"]), LoadOptions())
+    drafting = plan.drafting_with(random_drafter(DRAFT_SHAPES["27B-DFlash2"]))
+    more = traffic.bytes_per_round(plan, drafting, 0, 7) - traffic.bytes_per_token(plan, 0)
+    # 1.85 billion weights and the LM head at 4.5 bits, the state once more, and five windows.
+    expected = (1.85e9 + 248320 * 5120) * 4.5 / 8 + 154e6 + 3 * 5 * 2048 * 2 * 8 * 128 * 2
+    assert more == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.lengthy
+@pytest.mark.usefixtures("known_bandwidth")
+def test_the_rows_of_lookup_and_of_a_block_drafter(capsys):
+    groups = "lookup,verify,dflash,dflash-batch,dflash-long"
+    flags = ["--only", groups, "--draft", TRAINED, "--prompt", 33, "--long-prompt", 40]
+    ours = results(capsys, "demo", *flags)[0]["mlx-qnext"]
+    for name in ("block", "block_batch", "block_long"):
+        assert ours[f"{name}_fixed_length"] == 7 and ours[f"{name}_gain"] > 0
+    assert ours["block_useless_tokens"] == 1 < ours["block_fixed_tokens"]
+    assert ours["block_fixed_bytes"] > 1 / ours["block_fixed_tokens"]
+    drafts = ours["lookup_length"] * ours["lookup_share"] / 100
+    assert ours["lookup_tokens"] == pytest.approx(1 + drafts)  # All were accepted.
+    assert ours["verify_16_cost"] == pytest.approx(ours["verify_16_ms"] / ours["verify_step"])
 
 
 def test_scripted_acceptance_is_per_token(demo):
