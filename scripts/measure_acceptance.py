@@ -67,5 +67,4 @@ if __name__ == "__main__":
     for length in (1, 3):
         report("`demo`'s MTP head", "demo", SKILLS, length)
     report("`demo`'s DFlash 2", "demo", SKILLS, 7, draft=DFLASH2)
-    for length in (7, 15):
-        report("Lookup, SmolLM2 editing a file", SMOL, EDITS, length)
+    report("Lookup, SmolLM2 editing a file", SMOL, EDITS, 15)
