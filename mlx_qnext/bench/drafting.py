@@ -35,8 +35,7 @@ class Scripted(Speculator):
     def __init__(
         self, loaded: LoadedModel, rates: Sequence[float], policy: DraftPolicy | None = None
     ) -> None:
-        draft_model: Any = loaded.runner.draft_model
-        super().__init__(loaded.runner.model, policy or DraftPolicy(), draft_model)
+        super().__init__(loaded.runner.model, policy or DraftPolicy(), loaded.runner.draft_model)
         self._rates, self._random = rates, random.Random(0)
         self._decks: dict[int, list[float]] = defaultdict(list)
         self.accepted = self.tried = 0

@@ -10,7 +10,7 @@ from mlx_qnext.bench.measure import Figures, Workload, alternate, random_prompt,
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.options import DEFAULT_CHUNK
 from mlx_qnext.engine.prefill import caps_for, prefill
-from mlx_qnext.model.interface import MAX_STEP_TOKENS, ForwardBatch, LanguageModel
+from mlx_qnext.model.interface import ForwardBatch, LanguageModel
 
 _SHORT_PREFILL = 16
 _BLOCKS = {4: "verify_cost", 8: "verify_8_cost", 16: "verify_16_cost"}
@@ -30,33 +30,33 @@ def short_forward(engine: DirectEngine, workload: Workload) -> Iterator[Figures]
 
 
 def verify_costs(model: LanguageModel, workload: Workload) -> Iterator[Figures]:
-    """Each pass goes on from the last, so that work which a commit puts off is counted too."""
+    """A verify pass with its commit, over a plain step. Each is awaited before the next."""
     prompt = random_prompt(workload.prompt, model.vocab_size)
     caps = caps_for(model, DEFAULT_CHUNK, carries_state=True)
     _, cache = prefill(model, prompt, caps, model.new_cache(len(prompt)))
 
-    def one_pass(count: int, verify: bool) -> None:
+    def one_pass(count: int, eager: bool) -> None:
         nonlocal cache
         tokens = mx.array([random_prompt(count, model.vocab_size)])
-        output = model.forward(ForwardBatch(tokens, verify=verify), cache)
-        logits = model.logits(output.hidden_states)
-        if output.commit:
-            mx.eval(logits)  # Only the logits can tell how many drafts to keep.
-        cache = output.commit([max(count - 1, 1)]) if output.commit else output.cache
-        del output
-        mx.eval(logits, cache.arrays())
+        with mx.config.scoped_update(**model.kernels.chip.step_settings):  # type: ignore[attr-defined]
+            output = model.forward(ForwardBatch(tokens, verify=count > 1, eager=eager), cache)
+            logits = model.logits(output.hidden_states)
+            if output.commit:
+                mx.eval(logits)  # Only the logits can tell how many drafts to keep.
+            cache = output.commit([count - 1]) if output.commit else output.cache
+            del output
+            mx.eval(logits, cache.arrays())
 
-    def some_passes(count: int, verify: bool) -> float:
+    def some_passes(count: int, eager: bool) -> float:
         passes = range(min(workload.generated // 3, _IN_A_ROW))
-        return median([seconds(partial(one_pass, count, verify)) for _ in passes])
+        return median([seconds(partial(one_pass, count, eager)) for _ in passes])
 
     # A verify pass is submitted while it is built, so one token is timed both ways.
-    blocks = [count for count in _BLOCKS if count <= MAX_STEP_TOKENS]
-    kinds = [(1, False), (1, True), *((count, True) for count in blocks)]
+    kinds = [(1, False), (1, True), *((count, True) for count in _BLOCKS)]
     timings = [partial(some_passes, *kind) for kind in kinds]
     alternate(timings, 1)
-    plain, alone, *costs = alternate(timings, 2 * workload.runs)
-    figures = {"verify_step": 1000 * min(plain, alone)}
-    for count, cost in zip(blocks, costs, strict=True):
-        figures |= {_BLOCKS[count]: cost / min(plain, alone), f"verify_{count}_ms": 1000 * cost}
+    lazy, eager, *costs = alternate(timings, 2 * workload.runs)
+    figures = {"verify_step": 1000 * min(lazy, eager)}
+    for (count, name), cost in zip(_BLOCKS.items(), costs, strict=True):
+        figures |= {name: cost / min(lazy, eager), f"verify_{count}_ms": 1000 * cost}
     yield figures
