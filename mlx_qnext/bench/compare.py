@@ -77,7 +77,7 @@ def compare(
         with on_disk() as folder:
             budgets = [under_budget(folder, budget, workload) for budget in workload.budgets]
     if is_resident:
-        if workload.baseline and {"decode", "long", "batch"} & {*workload.groups}:
+        if workload.needs_mlx_lm:
             run.group(THEIRS, run.theirs, THEIRS)
         run.group(OURS, run.ours)
         if time_startup and plan.memory.footprint.weights < _SMALL_MODEL_GB * 1e9:
@@ -273,9 +273,10 @@ def _can_run_resident(name: str, plan: NativePlan, workload: Workload) -> bool:
             "Choose a smaller model or a shorter --long-prompt, or for an MoE give a --budget."
         )
     experts = [weight for key, weight in weights.items() if weights.table[key].offloadable]
-    if any(weight.running_type(weights.dtype) != weights.dtype for weight in experts):
+    is_widened = any(weight.running_type(weights.dtype) != weights.dtype for weight in experts)
+    if is_widened and workload.needs_mlx_lm:
         raise QNextError(
             f"On a CPU, mlx-lm cannot run the unquantized 16-bit experts of {name}. "
-            "Quantize it with `mlx-qnext convert`, and measure that."
+            "Quantize it with `mlx-qnext convert` and measure that, or give --no-baseline."
         )
     return True

@@ -61,6 +61,10 @@ class Workload:
         """The length for the rows that decode at a long context."""
         return self.long_prompt or self.prompt
 
+    @property
+    def needs_mlx_lm(self) -> bool:
+        return self.baseline and not {"decode", "long", "batch"}.isdisjoint(self.groups)
+
     def stream_prompts(self, count: int, vocab_size: int) -> list[list[int]]:
         """Short prompts that differ, so that the streams of an MoE use different experts."""
         length = min(self.prompt, _STREAM_PROMPT)
