@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
@@ -192,8 +192,14 @@ def bench(
     off |= dict.fromkeys(set(GROUPS) - {"decode", *off, "forward", "serve", "kv"}, not drafting)
     groups = tuple(group for group in _groups(only) if not off.get(group))
     lengths = prompt, generated, long_prompt, longest_prompt, soak
-    choices = groups, _clients(clients), layers, baseline, against, draft
-    workload = Workload(*lengths, turns, runs, drafting, streams, picture, budgets, *choices)
+    workload = replace(
+        Workload(*lengths, turns, runs, drafting, streams, picture, budgets, groups),
+        clients=_clients(clients),
+        layers=layers,
+        baseline=baseline,
+        against=against,
+        draft=draft,
+    )
     startup = startup and baseline and only is None
     machine, bandwidth = describe_machine(), memory_bandwidth()
     note(f"{machine['device']} ({machine['backend']}), {bandwidth:,.0f} GB/s measured")
