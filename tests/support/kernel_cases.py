@@ -6,7 +6,15 @@ Lengths of 1, 7 and 8 matter, because Metal moves inputs of under 8 elements to 
 import mlx.core as mx
 import numpy as np
 
-from mlx_qnext.kernels import attention, decode_attention, gated_delta, matmul, moe, pointwise
+from mlx_qnext.kernels import (
+    attention,
+    decode_attention,
+    gated_delta,
+    matmul,
+    moe,
+    pointwise,
+    top_tokens,
+)
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
@@ -43,6 +51,20 @@ def delta_inputs(draw, rows, tokens, heads, taps=4, scale=1):
 def conv(draw, *sizes):
     projected, conv_state, _, layer = delta_inputs(draw, *sizes)
     return projected, conv_state, layer
+
+
+def fold(draw, rows, tokens, heads):
+    """What follows each count is NaN, as a rejected draft may be."""
+    projected, *rest = delta_inputs(draw, rows, tokens, heads)
+    counts = [tokens, 1, 2, 7, 0, 0, 0, 0]
+    for row in range(rows):
+        projected[row, counts[row] :] = mx.nan
+    return projected, *rest, mx.array(counts, mx.uint32)
+
+
+def top(draw, rows, size, count):
+    # Coarse values, so that many tokens tie.
+    return mx.round(draw(rows, size, scale=2)), count
 
 
 def scan(draw, *sizes):
@@ -111,6 +133,10 @@ def few_rows(draw, rows, width, outputs, bits, group_size):
     return draw(1, rows, width), matrix, {"bits": bits, "group_size": group_size, "mode": "affine"}
 
 
+def tiled(draw, tiling, *sizes):
+    return *few_rows(draw, *sizes), matmul.Tiling(*tiling)
+
+
 def attention_parts(draw, lengths, tokens, heads, parts, bits=None):
     """What follows each length is NaN, as a recycled buffer may be."""
     quant = kv_quant(bits, heads[2])
@@ -145,12 +171,11 @@ _SIZES = [
     (gated_delta.GATED_DELTA_SCAN, scan, [(1, 8, WIDE_VALUES), (1, 1, (1, 2, 256, 32))]),
     (gated_delta.GATED_NORM, gated_norm, [(1, 2, REAL), (2, 3, WIDE_KEYS)]),
     (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 1, REAL), (3, 1, WIDE_KEYS, 4, 50)]),
-    (
-        gated_delta.GATED_DELTA_STEP,
-        delta_inputs,
-        [(1, 1, WIDE_VALUES, 2), (1, 6, (1, 1, 256, 256))],
-    ),
-    (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 4, (2, 6, 128, 128)), (2, 2, WIDE_KEYS)]),
+    (gated_delta.GATED_DELTA_STEP, delta_inputs, [(1, 1, (1, 1, 256, 256), 2)]),
+    (gated_delta.GATED_DELTA_BLOCK, delta_inputs, [(1, 16, (1, 2, 128, 128)), (2, 2, WIDE_KEYS)]),
+    (gated_delta.GATED_DELTA_VERIFY, delta_inputs, [(2, 9, WIDE_VALUES, 2)]),
+    (gated_delta.GATED_DELTA_FOLD, fold, [(4, 16, WIDE_KEYS)]),
+    (top_tokens.TOP_TOKENS, top, [(2, 70_000, 20), (1, 300, 64), (3, 5, 5)]),
     (
         attention.ATTENTION_INPUTS,
         attention_inputs,
@@ -174,8 +199,16 @@ _SIZES = [
     (moe.EXPERTS_DOWN, experts_down, [(2, 12, 10, 32, 512, (4, 64, 8, 64)), SMALL_EXPERTS]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (3, 5120, 32, 4, 128)]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(4, 1280, 64, 4, 64), (13, 512, 65, 4, 32)]),
-    (matmul.SIMDGROUP_MATMUL, few_rows, [(7, 6144, 64, 4, 128), (35, 640, 72, 8, 64)]),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((1, 4, 4, 2), 4, 1280, 64, 4, 64), ((1, 4, 8, 1), 7, 6144, 32, 4, 128)],
+    ),
+    (
+        matmul.SIMDGROUP_MATMUL,
+        tiled,
+        [((2, 4, 4, 1), 19, 640, 33, 8, 64), ((4, 6, 8, 1), 35, 576, 56, 4, 32)],
+    ),
     (decode_attention.ATTENTION_PARTS, attention_parts, CONTEXTS + PACKED_CONTEXTS),
     (decode_attention.ATTENTION_MERGE, attention_merge, CONTEXTS),
 ]
