@@ -41,6 +41,7 @@ def chat(
     loading.follow(model)
     file = library.file_of(session) if session is not None else library.latest() if resume else None
     saved = read_session(file)[0] if file else None
+    drafter = None
     if model is None and saved and saved.model:
         try:
             locate(model := saved.model)
@@ -50,11 +51,12 @@ def chat(
             ) from None
         names = ("kv_bits", "adapter")
         loading.update({name: loading[name] or saved.loading.get(name) for name in names})
+        drafter = str(saved.loading.get("draft") or "")
     elif model is None:
         model = choose_model()
     # mlx.launch puts a pipe between the terminal and the chat.
     keeps = bool(sys.stdin.isatty() or file or loading.split) if save is None else save
-    engine, reload = load_for_chat(model, loading, saved, may_ask=sys.stdin.isatty())
+    engine, reload = load_for_chat(model, loading, saved, sys.stdin.isatty(), drafter)
     talk = Chat(engine, keeps, reload)
     given = {name: value for name, value in flags.items() if value is not None}
     talk.check(given, system or "")

@@ -35,15 +35,15 @@ def prefers_float16(model: str | Source) -> bool:
 
 
 def load_for_chat(
-    model: str, loading: LoadFlags, saved: Session | None, may_ask: bool
+    model: str, loading: LoadFlags, saved: Session | None, may_ask: bool, drafter: str | None = None
 ) -> tuple[DirectEngine, Reload | None]:
     """The engine, and a way to change its type if float16 is in play and no flag fixed the type."""
 
     def load(dtype: str | None, may_ask: bool = False) -> DirectEngine:
-        return LoadFlags(loading | {"dtype": dtype}).load(model, may_ask)
+        return LoadFlags(loading | {"dtype": dtype}).load(model, may_ask, drafter)
 
     if loading["dtype"] or loading.split:
-        return loading.load(model, may_ask), None
+        return loading.load(model, may_ask, drafter), None
     is_preferred = prefers_float16(source := Source.find(model))
     if saved and saved.model in (model, source.name):
         dtype = saved.loading.get("dtype")  # Its saved state is of no use in another type.

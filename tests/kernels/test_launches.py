@@ -3,15 +3,20 @@
 import functools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
+from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
 from mlx_qnext.bench.launches import VIEWS
 from mlx_qnext.bench.shapes import SHAPES, random_tensors
+from mlx_qnext.checkpoint.block_draft.build import build_drafter
+from mlx_qnext.checkpoint.block_draft.folder import open_drafter
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.kernels.backend import run_on_metal
 from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.model.cache import Backlog, ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 from tests.support.chips import M1, M4_MAX, M5, Prefers
 
@@ -84,6 +89,32 @@ def test_launches_per_token(shape, experts, launches, kernels, monkeypatch):
     mx.eval(cache.arrays())
     found = trace(model, cache)
     assert (found.total(), found["CustomKernel"]) == (launches, kernels), found
+
+
+def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(mx, "dequantize", dequantize)
+    monkeypatch.setattr(mx.fast, "rms_norm", lambda x, *_: -x)
+    settings = SHAPES["27B"] | NARROW | {"num_hidden_layers": 8, "vocab_size": 256}
+    checkpoint = open_checkpoint(settings, random_tensors(settings))
+    model = checkpoint.architecture.build(checkpoint.builder(Unchecked(), mx.bfloat16))
+    small = {"vocab_size": 256, "mask_token_id": 0, "target_layer_ids": [0, 1, 2, 3, 4]}
+    source = random_drafter(DRAFT_SHAPES["27B-DFlash2"] | NARROW | small | {"sliding_window": 8})
+    model.kernels.runner = None  # Or loading would run the kernels, to check them.
+    drafter = build_drafter(open_drafter(source, "27B", model.config), model)
+    cache, names = ModelCache.empty(drafter.layout), []
+    mx.eval(cache.arrays())
+
+    def draft(tokens, tapped):
+        return drafter.draft(tokens, replace(cache, backlogs=(Backlog((tapped,)),)), 7, None)[0]
+
+    def record(entry):
+        if entry["type"] == "primitive" and entry["name"] not in VIEWS:
+            names.append(entry["name"])
+
+    tapped = mx.zeros((1, 4, drafter.config.tapped_size), mx.bfloat16)
+    mx.export_function(record, draft, mx.array([1]), tapped)
+    assert (len(names), names.count("CustomKernel")) == (127, 48), Counter(names)
 
 
 # MLX commits a command buffer past this many operations, or this many 2**20 elements of inputs.

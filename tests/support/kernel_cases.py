@@ -10,6 +10,7 @@ from mlx_qnext.engine.options import Options
 from mlx_qnext.engine.sampler import Sampling
 from mlx_qnext.kernels import (
     attention,
+    block_draft,
     decode_attention,
     gated_delta,
     matmul,
@@ -82,8 +83,8 @@ def table_of(rows, size):
 
 
 def penalize(draw, rows, length, size):
-    unrecorded = mx.array(draw.random.choice([-1, 0, 7, size - 1], (rows, length)), mx.int32)
-    return draw(rows, length, size), table_of(rows, size), unrecorded
+    unrecorded = mx.array(draw.random.choice([-1, 0, 7, size - 1], (rows, length + 2)), mx.int32)
+    return draw(rows, length, size), table_of(rows, 2 * size), unrecorded
 
 
 def candidates(draw, rows, length, size, count):
@@ -183,6 +184,25 @@ def attention_merge(draw, lengths, tokens, heads, parts):
     return *decode_attention.ATTENTION_PARTS.reference(*values), projected, layer.heads
 
 
+def slide_window(draw, counts, fresh, heads, window, block, dim):
+    rows = len(counts)
+    keys, values = (draw(rows, heads, window + block, dim) for _ in range(2))
+    new = [draw(rows, 2 * heads, length, dim) for length in (fresh, block)]
+    return keys, values, new[0], mx.array(counts), new[1]
+
+
+def dynamic_conv(draw, rows, tokens, width, taps, group, side):
+    dynamic = draw(rows, tokens, 2 * taps * width // group)
+    return draw(rows, tokens, width), dynamic, draw.wide(2, taps, width), side
+
+
+def select_path(draw, rows, length, count, rank, vocab=50):
+    anchors = mx.array(draw.random.randint(vocab, size=rows), mx.int32)
+    candidates = mx.array(draw.random.randint(vocab, size=(rows, length, count)), mx.uint32)
+    links = draw(rows, length, rank), draw(vocab, rank), draw(vocab, rank)
+    return anchors, candidates, rank**0.5 * draw.wide(rows, length, count), *links
+
+
 CONTEXTS = [((150,), 5, (6, 1, 256), 3), ((3, 9, 4, 130, 5), 3, (4, 2, 32, False), 35)]
 PACKED_CONTEXTS = [((70,), 1, (8, 1, 256), 2, 8), ((40, 17), 16, (2, 2, 96), 2, 4)]
 REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
@@ -230,6 +250,13 @@ _SIZES = [
     (moe.EXPERTS_DOWN, experts_down, [(2, 12, 10, 32, 512, (4, 64, 8, 64)), SMALL_EXPERTS]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(1, 17408, 32, 4, 64), (3, 5120, 32, 4, 128)]),
     (matmul.FEW_ROW_MATMUL, few_rows, [(7, 96, 24, 8, 32), (2, 96, 8, 8, 32)]),
+    (
+        block_draft.SLIDE_WINDOW,
+        slide_window,
+        [((0, 8, 3), 8, 2, 30, 8, 128), ((9,), 9, 1, 5, 3, 8)],
+    ),
+    (block_draft.DYNAMIC_CONV, dynamic_conv, [(1, 8, 5120, 2, 16, 0), (2, 3, 300, 3, 4, 1)]),
+    (block_draft.SELECT_PATH, select_path, [(1, 7, 16, 256), (8, 2, 3, 20), (1, 1, 5, 7)]),
     (
         matmul.SIMDGROUP_MATMUL,
         tiled,

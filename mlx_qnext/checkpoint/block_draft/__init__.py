@@ -1,0 +1,1 @@
+"""The checkpoints of block drafters: their tensors, how they are built, and their names."""
