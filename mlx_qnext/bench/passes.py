@@ -38,7 +38,7 @@ def verify_costs(model: LanguageModel, workload: Workload) -> Iterator[Figures]:
     def one_pass(count: int, eager: bool) -> None:
         nonlocal cache
         tokens = mx.array([random_prompt(count, model.vocab_size)])
-        with mx.config.scoped_update(**model.kernels.chip.step_settings):  # type: ignore[attr-defined]
+        with mx.config.scoped_update(**model.kernels.chip.step_settings):
             output = model.forward(ForwardBatch(tokens, verify=count > 1, eager=eager), cache)
             logits = model.logits(output.hidden_states)
             if output.commit:

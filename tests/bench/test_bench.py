@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
-from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
 
 import mlx_qnext as qn
 from mlx_qnext.bench import compare, shapes, traffic
 from mlx_qnext.bench.baseline import Baseline
 from mlx_qnext.bench.block_drafting import BLOCK_RATES
+from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
 from mlx_qnext.bench.drafting import MTP_RATES, Scripted, Trial
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
