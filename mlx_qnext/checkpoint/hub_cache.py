@@ -16,7 +16,10 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import read_json
 
 _PART = r"\w[\w.+-]*"
-_NAME = re.compile(rf"({_PART}/{_PART})(?:/({_PART}(?:/{_PART})*))?(?:@({_PART}(?:/{_PART})*))?")
+_FOLDER = r"\w[^/@:]*"
+_NAME = re.compile(
+    rf"({_PART}/{_PART})(?:/({_FOLDER}(?:/{_FOLDER})*))?(?:@({_PART}(?:/{_PART})*))?"
+)
 _SETTINGS_FILE = re.compile(r"[^/]*\.(json|jinja|txt|model)")
 _NOTICE_FILE = re.compile(r"LICENSE[^/]*|README\.md")
 

@@ -71,7 +71,9 @@ def weight_names(folder: Path, present: Collection[str]) -> list[str]:
     choices = [[found(name) for name in each] for each in _sidecar_choices(folder)]
     sidecars = {name for each in choices for name in each}
     names = [name for name in map(found, indexed_names(folder)) if name not in sidecars]
-    if not any(name in present for name in names):
+    absent = [name for name in names if name not in present]
+    # Where only some are absent, they are needed, unless the unsharded file is there.
+    if absent == names or (absent and "model.safetensors" in present):
         usual = sorted(filter(_USUAL_NAME.fullmatch, present))
         names = [name for name in usual if name not in sidecars] or names or usual
     if names:

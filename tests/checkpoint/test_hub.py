@@ -107,6 +107,14 @@ def test_shards_of_any_name_are_fetched_and_a_stale_index_is_ignored(mock_hub, t
         assert hub.cached_folder(name)
 
 
+def test_an_index_may_also_name_a_file_that_was_never_published(files, mock_hub, go_offline):
+    index = {"weight_map": {"a": "model.safetensors", "b": "model-visual.safetensors"}}
+    mock_hub.publish(NAME, files := files | {INDEX: json.dumps(index).encode()})
+    assert files_of(hub.locate(NAME)) == files
+    go_offline()
+    assert qn.load(NAME).forward([1, 2]).logits.size
+
+
 def test_a_revision_is_a_branch_or_a_commit(files, mock_hub, go_offline):
     changed = files | {TEMPLATE: b"changed"}
     commit = mock_hub.publish(NAME, changed, "refs/pr/1")
@@ -155,6 +163,14 @@ def test_a_model_in_a_subfolder(mock_hub, go_offline):
     go_offline()
     assert cached_names() == [f"{NAME}/mlx/8bit"]
     assert files_of(hub.locate(f"{NAME}/mlx/8bit")) == files_of(hub.DEMO_FOLDER)
+
+
+def test_a_subfolder_that_is_advised_can_be_named(mock_hub):
+    mock_hub.publish(NAME, files_of(hub.DEMO_FOLDER, "4 bits (g=64)/"))
+    with pytest.raises(qn.QNextError, match="Name one") as raised:
+        hub.locate(NAME)
+    advised = str(raised.value).partition("Name one: ")[2].removesuffix(".")
+    assert files_of(hub.locate(advised)) == files_of(hub.DEMO_FOLDER)
 
 
 def test_an_adapter_takes_a_subfolder_and_a_revision(mock_hub, go_offline):
