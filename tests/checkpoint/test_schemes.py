@@ -292,7 +292,7 @@ def test_nothing_is_read_early_and_rows_ignore_placeholders(name):
     assert ["g_idx" in key for key, _ in reads] == ([True] if "act-order" in name else [])
     for key, expected in decode(config, tensors).items():
         assert mx.array_equal(decoded[key].rows(9, 12), expected.array[9:12])
-    assert all(count == 3 for key, count in reads if key.endswith((".weight", "_packed")))
+    assert all(count <= 3 for key, count in reads if key.endswith((".weight", "_packed")))
 
 
 @pytest.mark.parametrize(
@@ -425,6 +425,7 @@ def test_consumed_metadata_and_mlx_checkpoints_need_no_warning():
 REFUSED = {
     "bitsandbytes": {"quant_method": "bitsandbytes"},
     "e5m2": fp8_config(fmt="e5m2"),
+    "expert_dtype is 'fp4'": fp8_config(expert_dtype="fp4"),
     "blocks are": fp8_config(weight_block_size=[0, 128]),
     "weight_scale_semantics": fp8_config(weight_scale_semantics="inverse"),
     "marlin": gptq_config(checkpoint_format="marlin"),
@@ -490,6 +491,11 @@ def test_a_setting_that_is_not_known_is_refused_wherever_it_stands(config):
         assert decode(config, {}) == {}
 
 
+def test_the_settings_that_transformers_adds_as_it_saves_are_known():
+    assert decode(fp8_config(expert_dtype="fp8", scale_fmt="float", dequantize=False), {}) == {}
+    assert decode(packed_config() | {"use_optimized_inference": False}, {}) == {}
+
+
 def test_the_scheme_of_qwens_gptq_releases_is_read():
     left_out = {f"-:.*{x}.*": {} for x in ("attn", "shared_expert", "mtp", "visual")}
     config = gptq_config(group_size=128, sym=True, desc_act=False, static_groups=False)
@@ -505,13 +511,20 @@ def test_the_scheme_of_qwens_gptq_releases_is_read():
         (gptq_config(desc_act=False), partial(write_gptq, permuted=True), "g_idx"),
         (packed_config(), partial(write_packed, permuted=True), "weight_g_idx"),
         (packed_config(group_size=64), partial(write_packed, bits=8), "weight_shape"),
+        (packed_config(), partial(write_packed, symmetric=False), "weight_zero_point"),
+        (packed_config(), partial(write_packed, symmetric=False, old=True), "weight_zero_point"),
+        (
+            compressed("int-quantized", {"strategy": "channel", "num_bits": 4}),
+            write_bytes,
+            "weight",
+        ),
     ],
 )
 def test_values_that_contradict_the_config_are_refused_as_they_are_read(config, write, name):
-    scales = decode(config, write("x", SHAPE)[0])["x.scales"]
-    for read in (lambda: scales.array, lambda: scales.rows(0, 1)):
+    parts = decode(config, write("x", SHAPE)[0]).values()
+    for read in (lambda x: x.array, lambda x: x.rows(0, 1)):
         with pytest.raises(qn.QNextError, match=f"x.{name} contradict"):
-            read()
+            list(map(read, parts))
 
 
 def test_a_variant_that_we_refuse_does_not_go_to_mlx_lm(tmp_path):

@@ -176,7 +176,9 @@ def _matrix(tensors: StoredTensors, module: str, group: Settings) -> IntegerMatr
         width, padded = _packed_width(tensors, module, words, shape, group)
         levels = unpacked_across(words, width, bits, padded)
     else:
-        levels = _from_signed(take(tensors, f"{module}.weight", (mx.int8,)), bits)
+        levels = _from_signed(take(tensors, name := f"{module}.weight", (mx.int8,)), bits)
+        if bits < 8:  # No shape shows the width, and a wider level would spill when it is packed.
+            levels = confirmed(levels, name, levels, lambda x: mx.all(x < 2**bits))
     height, width = levels.shape
     group_size = min(group["group_size"], width) if group["strategy"] == "group" else width
     grid = (height, math.ceil(width / group_size))
@@ -194,7 +196,8 @@ def _matrix(tensors: StoredTensors, module: str, group: Settings) -> IntegerMatr
         scales = confirmed(scales, shape_name, shape, lambda x: x.tolist() == [height, width])
     name = f"{module}.weight_zero_point"
     if group["symmetric"]:
-        tensors.pop(name, None)  # Older writers store zeros.
+        if unused := tensors.pop(name, None):  # Older writers store zeros.
+            scales = confirmed(scales, name, unused, lambda x: not mx.any(x))
     elif name in tensors and tensors[name].dtype == mx.int8:
         zeros = _from_signed(per_group(name, (mx.int8,)), bits)
     else:

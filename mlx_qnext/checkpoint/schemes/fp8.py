@@ -19,7 +19,7 @@ PER_CHANNEL: Block = (1, None)
 
 # Despite its name, `_scale_inv` is a multiplier, like `_scale`.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
-_USED = {"quant_method", "fmt", "scale_fmt", "weight_block_size"}
+_USED = {"quant_method", "fmt", "scale_fmt", "expert_dtype", "weight_block_size"}
 
 
 def decode_fp8(scheme: Settings, tensors: StoredTensors) -> None:
@@ -28,6 +28,7 @@ def decode_fp8(scheme: Settings, tensors: StoredTensors) -> None:
     require("fp8", "weight_scale_semantics", scheme.get("weight_scale_semantics"), (None,))
     # With "ue8m0" the scales are powers of two. They are read if they are stored as floats.
     require("fp8", "scale_fmt", scheme.get("scale_fmt"), (None, "float", "ue8m0"))
+    require("fp8", "expert_dtype", scheme.get("expert_dtype"), (None, "fp8"))
     require("fp8", "bits", scheme.get("bits"), (None, 8))
     require_known("fp8", scheme, _USED | known.FP8)
     size = scheme.get("weight_block_size")

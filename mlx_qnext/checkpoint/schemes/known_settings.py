@@ -46,6 +46,7 @@ FP8 = AUTO_ROUND | {
 COMPRESSED_TENSORS = {
     *("version", "provider", "producer", "quantization_status", "global_compression_ratio"),
     *("ignore", "kv_cache_scheme", "attention_input_activations", "run_compressed", "dequantize"),
+    "use_optimized_inference",
 }
 COMPRESSED_GROUP = {"input_activations", "output_activations"}
 COMPRESSED_WEIGHTS = {"observer", "observer_kwargs", "zp_dtype"}

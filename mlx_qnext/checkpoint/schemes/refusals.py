@@ -86,7 +86,7 @@ def misfit(name: str, tensor: Stored) -> Unreadable:
 def confirmed(
     tensor: Stored, name: str, witness: Stored, agrees: Callable[[mx.array], object]
 ) -> Stored:
-    """`tensor`, whose first reading also checks the values of `witness`, a vector called `name`.
+    """`tensor`, whose first reading also checks the first row of `witness`, called `name`.
 
     The check waits until then so that planning reads no data. The first of a layer's experts
     stands for the others, since a model can have 75,000 such matrices.
