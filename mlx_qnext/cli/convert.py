@@ -56,10 +56,8 @@ def convert(
         source, dest = named
     bits = None if no_quantize else 4 if bits is None else bits
     wanted = requested_recipe(bits, group_size, mode, recipe)
-    stream = stream or dry_run  # So that a dry run downloads no weights.
-    upload = None if dry_run else upload  # A dry run needs no login.
     conversion = Conversion(
-        source, dest, wanted, fit, dtype, text or calibrate, stream, adapter, upload
+        source, dest, wanted, fit, dtype, text or calibrate, stream, adapter, upload, dry_run
     )
     if conversion.fallback:
         note(f"{conversion.fallback}, so this model is converted through mlx-lm.", dim=True)

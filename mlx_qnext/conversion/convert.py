@@ -70,7 +70,10 @@ def convert(
 
 
 class Conversion:
-    """The constructor checks and plans everything. Nothing is written before `run`."""
+    """The constructor checks and plans everything. Nothing is written before `run`.
+
+    With `dry_run`, it plans from the hub's headers where it can, and is only for `describe`.
+    """
 
     def __init__(
         self,
@@ -83,6 +86,7 @@ class Conversion:
         stream: bool,
         adapter: PathLike | None = None,
         upload: str | None = None,
+        dry_run: bool = False,
     ) -> None:
         if not isinstance(dest, str | os.PathLike) or not os.fspath(dest).strip():
             raise QNextError(f"Name a folder for the converted model, not {dest!r}.")
@@ -98,11 +102,12 @@ class Conversion:
         self.destination = user_path(dest).resolve()
         require_free(self.destination)
         self._upload = upload
-        if upload is not None:
+        if upload is not None and not dry_run:  # A dry run needs no login.
             require_uploadable(upload)
-        scratch = shards_folder(self.destination) if stream else None
+        scratch = shards_folder(self.destination) if stream or dry_run else None
         lora = None if adapter is None else open_adapter(adapter)
-        self._source = ConversionSource.find(source, scratch, lora, self._calibrate)
+        will_calibrate = self._calibrate and not dry_run
+        self._source = ConversionSource.find(source, scratch, lora, will_calibrate)
         self._plan = make_plan(self._source, activations)
         if affine and budget is not None:
             recipe = self._fitting(budget, affine["group_size"])
@@ -133,13 +138,14 @@ class Conversion:
             kind = str(Recipe(entry.quant)) if entry.quant else type_name(entry.dtype)
             sizes[kind] += entry.nbytes
         adapter, remote = self._source.adapter, self._source.remote
+        can_stream = remote and not self._calibrate
         rows = [
             *([("adapter", adapter.name)] if adapter else []),
             ("recipe", self._method()),
             *((f"  {kind}", size_text(size)) for kind, size in sizes.most_common()),
             ("size", size_text(self.size)),
             ("disk needed", size_text(self._room + (sum(remote.sizes.values()) if remote else 0))),
-            *([("  with --stream", size_text(self._disk_needed()))] if remote else []),
+            *([("  with --stream", size_text(self._disk_needed()))] if can_stream else []),
             ("disk free", size_text(free_space(self.destination))),
         ]
         return "\n".join(f"{label:<28}{value}" for label, value in rows)

@@ -91,6 +91,13 @@ def test_a_dry_run_downloads_no_weights(files, index, mock_hub, tmp_path, capsys
 
 
 @pytest.mark.parametrize("files", ["llama"], indirect=True)
+def test_a_dry_run_of_calibration_downloads_no_weights_either(files, mock_hub, tmp_path, capsys):
+    command = ["convert", "Some/Qwen", tmp_path / "out", "--dry-run", "--calibrate"]
+    code, out, _ = in_process(capsys, *command)
+    assert code == 0 and "calibrated" in out and "--stream" not in out and not mock_hub.downloads()
+
+
+@pytest.mark.parametrize("files", ["llama"], indirect=True)
 def test_a_model_that_needs_mlx_lm_is_downloaded_whole(files, mock_hub, tmp_path):
     settings = json.loads(files["config.json"]) | {"rope_traditional": True}
     mock_hub.publish("Some/Qwen", files | {"config.json": json.dumps(settings).encode()})
@@ -100,6 +107,7 @@ def test_a_model_that_needs_mlx_lm_is_downloaded_whole(files, mock_hub, tmp_path
 
 
 @pytest.mark.parametrize("files", ["llama"], indirect=True)
+@pytest.mark.lengthy
 def test_calibrating_a_llama_downloads_it_whole_as_in_the_first_release(files, tmp_path):
     (text := tmp_path / "text").write_text("word " * 14)
     out = qn.convert("Some/Qwen", tmp_path / "out", calibrate=text, stream=True)
