@@ -26,7 +26,7 @@ class Settings:
     fps: float
     min_frames: int
     max_frames: int
-    frame_tokens: int | None  # The most for one frame, if the checkpoint caps it.
+    frame_tokens: int | None  # The most for one frame, unless the checkpoint lifts that cap.
 
     def size(
         self, width: int, height: int, max_pixels: int | None, frames: int | None = None
@@ -102,7 +102,7 @@ def read_settings(folder: Path, kind: str, side: int, temporal: int) -> Settings
     found = size | {name: held for name, held in found.items() if held is not None}
     least = positive("min_pixels", positive("shortest_edge", _PIXELS[kind][0]))
     most = positive("max_pixels", positive("longest_edge", _PIXELS[kind][1]))
-    capped = found.get("cap_pixels_per_frame")
+    capped = kind == "video" and value("cap_pixels_per_frame", True)  # As qwen-vl-utils does.
     return Settings(
         side=side,
         temporal=temporal,

@@ -96,6 +96,7 @@ def data_url(image: "Image") -> str:
 
 
 def open_data_url(url: str) -> BinaryIO:
+    """urllib's reader needs the padding, and silently drops the URL-safe alphabet's own letters."""
     header, comma, text = url.partition(",")
     try:
         data = unquote_to_bytes(text)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -61,9 +62,14 @@ def test_sizes(tmp_path, given, max_pixels, scaled):
 
 def test_a_videos_frames_share_one_budget(tmp_path):
     size = read_settings(tmp_path, "video", 32, 2).size
-    assert size(1920, 1080, None, 4) == (1920, 1088)
     assert size(1920, 1080, None, 120) == (608, 320)
     assert size(1920, 1080, 65536, 120) == (320, 192)
+
+
+def test_a_frame_is_capped_unless_the_checkpoint_says_otherwise(tmp_path):
+    assert read_settings(tmp_path, "video", 32, 2).size(1920, 1080, None, 4) == (1152, 640)
+    (tmp_path / "video_preprocessor_config.json").write_text('{"cap_pixels_per_frame": false}')
+    assert read_settings(tmp_path, "video", 32, 2).size(1920, 1080, None, 4) == (1920, 1088)
 
 
 @pytest.mark.parametrize(
@@ -342,12 +348,22 @@ def test_video_sizes_and_sampling_equal_transformers(read, tmp_path):
     # By their full names, since the package hides them when torchvision is absent.
     processing = import_module("transformers.models.qwen3_vl.processing_qwen3_vl")
     theirs = import_module("transformers.models.qwen3_vl.video_processing_qwen3_vl")
-    settings, random = read_settings(tmp_path, "video", 32, 2), np.random.default_rng(0)
-    for width, height, count in random.integers((20, 20, 2), (4000, 2200, 769), (3000, 3)).tolist():
-        expected = theirs.smart_resize(count, height, width, 2, 32, 4096, 25165824)
-        assert settings.size(width, height, None, count) == expected[::-1]
     # The class cannot be built without torchvision, but these methods need only its defaults.
     processor = theirs.Qwen3VLVideoProcessor
+    given = SimpleNamespace(_merge_and_standardize_kwargs=dict)
+    options = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}, "patch_size": 16}
+    options |= {"merge_size": 2, "temporal_patch_size": 2, "cap_pixels_per_frame": True}
+    options |= {"max_video_tokens": processor.max_video_tokens}
+    capped, random = read_settings(tmp_path, "video", 32, 2), np.random.default_rng(0)
+    uncapped = replace(capped, frame_tokens=None)
+    for width, height, count in random.integers((20, 20, 2), (4000, 2200, 769), (3000, 3)).tolist():
+        expected = theirs.smart_resize(count, height, width, 2, 32, 4096, 25165824)
+        assert uncapped.size(width, height, None, count) == expected[::-1]
+        for frames in (count, 2 + count % 30):
+            patches = processor.get_num_of_video_patches(given, frames, height, width, options)
+            assert (
+                np.prod(capped.size(width, height, None, frames)) * -(-frames // 2) == 256 * patches
+            )
     for total in (2, 5, 38, 63, 88, 113):
         clip = read("video", film(tmp_path / f"{total}.mkv", range(0, 2 * total, 2)))
         chosen = processor.sample_frames(processor, SimpleNamespace(total_num_frames=total, fps=25))
