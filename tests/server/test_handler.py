@@ -70,6 +70,14 @@ def test_a_failing_request_fails_alone(server, poisoned):
     assert server.http.get("/health").json() == {"status": "ok"}
 
 
+@pytest.mark.parametrize(
+    ("route", "last"),
+    [(CHAT, "data: [DONE]"), (MESSAGES, 'event: message_stop\ndata: {"type": "message_stop"}')],
+)
+def test_a_streams_framing(route, last, server):
+    assert server.post(route, stream=True).text.endswith(f"\n\n{last}\n\n")
+
+
 def test_a_stream_that_fails_says_so(server, poisoned):
     options = {"model": "demo", "stream": True}
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from fastapi.sse import format_sse_event
 from pydantic import AliasChoices, Field, model_validator
 
 from mlx_qnext.engine.outputs import Reply
@@ -150,10 +151,8 @@ def _is_pair(item: Any) -> bool:
 
 
 def encode(events: Events) -> str:
-    return "".join(
-        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
-        for event in events
-    )
+    framed = (format_sse_event(data_str=json.dumps(x), event=x.get("type")) for x in events)
+    return b"".join(framed).decode()
 
 
 def new_id(prefix: str) -> str:

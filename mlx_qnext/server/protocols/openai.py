@@ -6,6 +6,8 @@ import sys
 import time
 from typing import Any
 
+from fastapi.sse import format_sse_event
+
 from mlx_qnext.engine.outputs import Logprob, Reply
 from mlx_qnext.errors import QNextError
 from mlx_qnext.server import content
@@ -84,7 +86,7 @@ class CompletionsBody(OpenAIBody):
 class _Choices(Adapter):
     """What chat and text completions have in common."""
 
-    ending = "data: [DONE]\n\n"
+    ending = format_sse_event(data_str="[DONE]").decode()
 
     def __init__(self, body: OpenAIBody, builder: RequestBuilder, prefix: str, kind: str) -> None:
         self.body, self._include_usage = body, body.stream_options.include_usage
