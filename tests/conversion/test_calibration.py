@@ -179,6 +179,7 @@ def test_pieces_do_not_change_the_result(shape, pooled, monkeypatch):
     assert all(map(mx.array_equal, round_matrix(entry, Inputs(rows, pooled)), whole))
 
 
+@pytest.mark.lengthy
 def test_kernels_are_checked_on_a_few_tokens(tiny_folder, calibrate, monkeypatch):
     first_sizes = {}
 
@@ -227,6 +228,7 @@ def test_another_text_starts_anew(tiny_folder, calibrate):
         calibrate(tiny_folder("llama"), text=TEXT + "!", progress=stop_at(0))
 
 
+@pytest.mark.lengthy
 def test_mlx_lms_graph_is_run_only_once(qwen2_folder, calibrate, monkeypatch):
     expected = open_tensors(calibrate(qwen2_folder, "expected"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

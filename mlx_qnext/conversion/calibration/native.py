@@ -96,10 +96,11 @@ class _RoundingLinear(Linear):
 
         return self._rounded(x, inputs).for_experts(x, experts, rows)
 
-    def take_rows(self, rows: mx.array) -> Linear:
+    def take_rows(self, rows: mx.array | slice) -> Linear:
         taken = super().take_rows(rows)
         assert isinstance(taken, _RoundingLinear)
-        return replace(taken, kept_rows=rows if self.kept_rows is None else self.kept_rows[rows])
+        kept = mx.arange(self.entry.shape[-2]) if self.kept_rows is None else self.kept_rows
+        return replace(taken, kept_rows=kept[rows])
 
     def _rounded(self, x: mx.array, inputs: Callable[[], Inputs]) -> Linear:
         packed, *grid = self.builder.rounded(self.entry, x, inputs)
