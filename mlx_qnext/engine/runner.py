@@ -68,7 +68,8 @@ class ModelRunner:
             for n, piece in enumerate(pairwise([0, *cuts, len(chunk)])):
                 cache = self.speculator.continued(caches[n], caches[n - 1]) if n else caches[0]
                 seen, states = (x[:, slice(*piece)] for x in (batch.tokens, _for_drafter(output)))
-                caches[n] = self.speculator.observe(cache, seen, states)
+                # A copy, because a slice in a snapshot would keep the whole chunk in memory.
+                caches[n] = self.speculator.observe(cache, seen, mx.contiguous(states))
             del seen, states
         sequence.cache = caches[-1]
         if sequence.scores_prompt and not sequence.reply:

@@ -32,6 +32,7 @@ from tests.support.engines import (
     PROMPT,
     SAMPLED,
     Knowing,
+    active_bytes,
     solo,
     values,
 )
@@ -308,6 +309,14 @@ def test_snapshots_inside_a_pass_are_those_of_separate_passes(tiny_folder, lengt
             assert_close(cache.fixed[name], array)
     hidden_states, _ = forward(model, tiny.TOKENS[4:], output.snapshots[1])
     assert_close(model.logits(hidden_states)[0], expected["prefill"][4:])
+
+
+def test_snapshots_inside_a_pass_do_not_keep_all_of_its_hidden_states():
+    engine, asked = qn.load("demo", dtype="float32"), [user("the red cat " * 150)]
+    before = active_bytes()
+    reply = engine.chat(asked, max_tokens=1)
+    hidden_states = reply.usage.prompt_tokens * engine.model.config.hidden_size * 4
+    assert active_bytes() - before < engine.snapshot_bytes + hidden_states / 2
 
 
 def test_a_new_turn_is_one_pass():
