@@ -11,6 +11,7 @@ from mlx_qnext.engine.loading import LoadedModel
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import ModelOptions
 from mlx_qnext.engine.runner import ModelRunner
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import ForwardOutput
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -49,7 +50,7 @@ class Scripted:
     batches = False
 
     def __init__(self, speak):
-        self.speak, self.prompt_length = speak, 0
+        self.speak, self.prompt_length, self.kernels = speak, 0, Kernels(None)
 
     def new_cache(self, capacity=0):
         return Heard()

@@ -33,10 +33,11 @@ def test_state_is_released_exactly_once_under_churn(shallow_folder, seed, monkey
     monkeypatch.setattr(type(engine.memory), "holds", lambda _, sizes, chunk: sum(sizes) < 50)
     record = Sampling.record
 
-    def fragile(sampler, token):
-        if sampler._options.seed == 13 and sampler._position == 2:
+    def fragile(sampling, token):
+        owner = next(options for each, options, _ in asked if each.sampling is sampling)
+        if owner["seed"] == 13 and sampling.position == 2:
             raise RuntimeError("planted")
-        record(sampler, token)
+        record(sampling, token)
 
     monkeypatch.setattr(Sampling, "record", fragile)
     gc.collect()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import mlx_qnext as qn
 from mlx_qnext.bench.launches import count_launches
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import AppendEntry, ModelCache
 from mlx_qnext.model.interface import ForwardBatch, ForwardOutput
 from mlx_qnext.model.kv_cache import KVCache
@@ -96,7 +97,7 @@ class SlowReader:
     entry, capacity = AppendEntry(2, 64, mx.float32), 2**16
 
     def __init__(self):
-        self.weight = mx.ones((64, 50_000))
+        self.kernels, self.weight = Kernels(None), mx.ones((64, 50_000))
 
     def new_cache(self, capacity=0):
         return ModelCache.empty({"first": self.entry, "second": self.entry}, self.capacity)
