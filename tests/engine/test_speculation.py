@@ -99,11 +99,11 @@ def test_the_demo_says_the_same_with_its_own_head(speculate, options):
 
 
 def test_sampled_pairs_come_with_the_models_frequencies(shallow_folder):
-    """The draft is right about a third of the time, and the second token is under a penalty."""
+    """The draft is right about half of the time, and the second token is under a penalty."""
     engine, allowed, runs = qn.load(shallow_folder, speculate=2), [10, 20, 30], 600
     options = {"logit_bias": dict.fromkeys(allowed, 100), "presence_penalty": 0.7, "max_tokens": 3}
 
-    knowing(engine, [20] * 3)
+    knowing(engine, [30] * 3)
 
     def chances(said):
         logits = np.array(engine.forward([*PROMPT, *said]).logits)[allowed]
