@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import mlx.core as mx
@@ -43,7 +44,12 @@ class Scripted(Speculator):
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
         return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
 
-    def accepts(self, draft: int, sampled: int, index: int) -> bool:
+    def agreed(self, tokens: mx.array, sampled: mx.array, lengths: Sequence[int]) -> mx.array:
+        """The real comparison still runs, so that its time is counted."""
+        counts = [1 + sum(takewhile(bool, map(self.accepts, range(n)))) for n in lengths]
+        return mx.depends(mx.array(counts), super().agreed(tokens, sampled, lengths))
+
+    def accepts(self, index: int) -> bool:
         """Deals from shuffled decks of evenly spread numbers, so that a short run is not lucky."""
         if not (deck := self._decks[index]):
             offset = self._random.random()

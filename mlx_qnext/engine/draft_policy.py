@@ -59,7 +59,8 @@ class _DrafterStats:
             self.savings.append(saved)
             if accepted and len(self.savings) < _LONGEST_TRY:
                 return
-            patience = self.patience // 2 if sum(self.savings) > 0 else self.patience * 2
+            growth = 2 if accepted or len(self.savings) > 1 else 4
+            patience = self.patience // 2 if sum(self.savings) > 0 else self.patience * growth
             self.patience = min(max(patience, _PATIENCE[0]), _PATIENCE[1])
         self.idle, self.savings = 0, []
 

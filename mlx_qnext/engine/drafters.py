@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.draft_model import DraftModel
 from mlx_qnext.model.mtp import SHORTLIST, MtpHead
@@ -74,7 +76,9 @@ class LookupDrafter:
 
     def __init__(self, prompt: Sequence[int]) -> None:
         # Each token is one character, so that `rfind` can search. An image's tokens are negative.
-        self._text = "".join([chr(token) if token > 0 else "\0" for token in prompt])
+        self._text = (
+            np.maximum(prompt, 0).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+        )
         self._found = ""
 
     def offer(self, cache: ModelCache, most: int) -> int:

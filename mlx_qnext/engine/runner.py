@@ -154,16 +154,24 @@ class ModelRunner:
 
     def _run_verify(self, step: Step, plan: DraftPlan) -> None:
         sequences, output, speculator = step.sequences, step.output, self.speculator
-        assert speculator and output.commit
-        _submit(sequences, None, step.prediction.arrays)
+        assert speculator and output.commit and output.fold
+        prediction, lengths = step.prediction, [x[1] if x else 0 for x in plan.choices]
+        agreed = folded = None
+        if prediction.samples and not any(sequence.grammar for sequence in sequences):
+            agreed = speculator.agreed(step.batch.tokens, prediction.samples.tokens, lengths)
+        _submit(sequences, None, [*prediction.arrays, *([] if agreed is None else [agreed])])
+        if agreed is not None:  # Built while the GPU verifies. Only a stop can make it useless.
+            mx.async_eval(folded := output.fold(agreed))
+        limits: Any = None if agreed is None else agreed.tolist()
         proposals: Any = step.batch.tokens.tolist()
         counts = [1] * len(sequences)
-        for row, (sequence, choice) in enumerate(zip(sequences, plan.choices, strict=True)):
+        for row, (sequence, length) in enumerate(zip(sequences, lengths, strict=True)):
             with failing(sequence):
-                drafts = proposals[row][1 : 1 + choice[1]] if choice else []
-                counts[row] = self._accept(sequence, drafts, step.prediction, row)
-        mx.eval(step.prediction.arrays)  # With a grammar and no drafts, nothing has waited yet.
-        cache = output.commit(counts)
+                sequence.outputs.draft_tokens += length
+                drafts = proposals[row][1 : limits[row] if limits else 1 + length]
+                counts[row] = _accept(sequence, drafts, prediction, row, bool(limits))
+        mx.eval(prediction.arrays)  # With a grammar and no drafts, nothing has waited yet.
+        cache = output.commit(counts, folded if counts == limits else None)
         cache = speculator.observe(cache, step.batch.tokens, _for_drafter(output), counts)
         for row, sequence in enumerate(sequences):
             sequence.batch, sequence.row, sequence.is_pipelined = cache, row, False
@@ -171,22 +179,21 @@ class ModelRunner:
             accepted = [count - 1 for count in counts]
             speculator.policy.verified(plan, accepted, time.perf_counter() - step.started)
 
-    def _accept(
-        self, sequence: Sequence, drafts: list[int], prediction: Prediction, row: int
-    ) -> int:
-        """Add the sequence's next token and its accepted drafts to the reply. -> how many."""
-        assert self.speculator
-        sequence.append(sequence.peek())
-        sequence.outputs.draft_tokens += len(drafts)
-        for index, draft in enumerate([*drafts, None]):
-            sequence.expect(prediction, row, index)
-            if draft is None or sequence.is_complete or sequence.is_forced:
-                break
-            if not self.speculator.accepts(draft, sequence.peek(), index):
-                break
-            sequence.outputs.accepted_tokens += 1
-            sequence.append(draft)
-        return index + 1
+
+def _accept(
+    sequence: Sequence, drafts: list[int], prediction: Prediction, row: int, are_right: bool
+) -> int:
+    """Add the sequence's next token and its accepted drafts to the reply. -> how many that is."""
+    sequence.append(sequence.peek())
+    for index, draft in enumerate([*drafts, None]):
+        sequence.expect(prediction, row, index)
+        if draft is None or sequence.is_complete or sequence.is_forced:
+            break
+        if not (are_right or draft == sequence.peek()):
+            break
+        sequence.outputs.accepted_tokens += 1
+        sequence.append(draft)
+    return index + 1
 
 
 def _drafting(sequence: Sequence) -> Drafting:

@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx_qnext.engine.draft_policy import DraftPlan, DraftPolicy
 from mlx_qnext.engine.drafters import Drafter, LookupDrafter, ModelDrafter, MtpDrafter
 from mlx_qnext.engine.sampler import Sampler, Sampling
+from mlx_qnext.kernels.compiled import Compiled
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.draft_model import DraftModel
 from mlx_qnext.model.interface import LanguageModel
@@ -45,6 +46,7 @@ class Speculator:
     ) -> None:
         self.model, self.policy = model, policy
         self.draft_model, self.no_head = draft_model, no_head
+        self._agreed = Compiled(model.kernels, _agreed)
 
     @property
     def mtp(self) -> MtpHead | None:
@@ -57,9 +59,9 @@ class Speculator:
         model = self.draft_model
         return [LookupDrafter(prompt), *([ModelDrafter(model)] if model else [])]
 
-    def accepts(self, draft: int, sampled: int, index: int) -> bool:
-        """`index` is the draft's place in its block."""
-        return draft == sampled
+    def agreed(self, tokens: mx.array, sampled: mx.array, lengths: Sequence[int]) -> mx.array:
+        """For each row of a verify pass [B, T]: one, plus its drafts up to the first wrong one."""
+        return self._agreed(None, tokens, sampled, mx.array(list(lengths)))
 
     def plan(self, rows: Sequence[Drafting], cache: ModelCache, is_ready: bool) -> DraftPlan | None:
         """Unless the next tokens are ready, waiting for them idles the GPU, so that comes last."""
@@ -157,3 +159,9 @@ class Speculator:
 
     def _own(self, cache: ModelCache) -> ModelCache:
         return cache.part(self.draft_model.layout if self.draft_model else {})
+
+
+def _agreed(tokens: mx.array, sampled: mx.array, lengths: mx.array) -> mx.array:
+    places = mx.arange(tokens.shape[1] - 1)
+    ends = mx.where(tokens[:, 1:] == sampled[:, :-1], lengths[:, None], places)
+    return 1 + mx.minimum(ends.min(axis=1), lengths)

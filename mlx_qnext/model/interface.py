@@ -69,17 +69,19 @@ class ForwardBatch:
 class ForwardOutput:
     """`cache` includes all T tokens, except after a `verify` pass, which must use `commit`.
 
-    `commit(counts)` is the cache after the first `counts` tokens of each row. Drop the output
-    before the next pass, which would otherwise copy the KV buffers to preserve the other tokens.
+    `commit(counts)` is the cache after the first `counts` tokens of each row. Its fixed entries can
+    be had earlier from `fold`, with counts [B] that are still on the GPU, and then handed to it.
+    Drop the output before the next pass, which would otherwise copy the KV buffers.
     `midpoint` is an array that is ready about halfway through the pass.
     """
 
     hidden_states: mx.array  # [B, T, ...], for `logits`.
     cache: Any
     midpoint: Any = None
-    commit: Callable[[Sequence[int]], Any] | None = None
+    commit: Callable[..., Any] | None = None
     tapped: mx.array | None = None  # [B, T, taps * hidden], in the order of the layers.
     snapshots: Sequence[Any] = ()  # The cache at each of the batch's cuts.
+    fold: Callable[[mx.array], dict[str, mx.array]] | None = None
 
 
 class LanguageModel(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 
@@ -67,12 +68,15 @@ class Model:
         after = ModelCache(lengths, deltas, context.fixed, context.appended, cache.backlogs)
         tapped = mx.concatenate(context.tapped, axis=-1) if context.tapped else None
 
-        def commit(counts: Sequence[int]) -> ModelCache:
-            fixed = stack.fold(context, counts) if verify else context.cuts[counts[0]]
+        fold = partial(stack.fold, context)
+
+        def commit(counts: Sequence[int], fixed: dict[str, mx.array] | None = None) -> ModelCache:
+            if fixed is None:
+                fixed = fold(mx.array(list(counts))) if verify else context.cuts[counts[0]]
             return after.shortened(stack.layout, [count - kept for kept in counts], fixed)
 
         if batch.verify:
-            return ForwardOutput(hidden_states, None, context.midpoint, commit, tapped)
+            return ForwardOutput(hidden_states, None, context.midpoint, commit, tapped, fold=fold)
         snapshots = [commit([cut]) for cut in batch.cuts]
         whole = commit([count]) if verify else after
         return ForwardOutput(hidden_states, whole, context.midpoint, None, tapped, snapshots)

@@ -82,6 +82,7 @@ class MtpHead:
                 drafts.append(mx.argmax(logits, axis=-1).view(mx.int32))
             else:
                 drafts.append(perturb.sample(logits, drafts))
+            mx.async_eval(drafts[-1])  # The GPU runs it while the host builds the next.
         return _joined(*drafts), cache
 
     def predict(self, cache: ModelCache, tokens: mx.array) -> tuple[mx.array, ModelCache]:

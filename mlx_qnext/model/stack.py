@@ -130,14 +130,12 @@ class Stack:
             self.compiled_shapes.add(shape)
         return arrays[0], context
 
-    def fold(self, context: Context, counts: Sequence[int]) -> dict[str, mx.array]:
-        """After a verify pass: the fixed entries after each row's first `counts` tokens."""
+    def fold(self, context: Context, counts: mx.array) -> dict[str, mx.array]:
+        """After a verify pass: the fixed entries after each row's first `counts` [B] tokens."""
         if not context.records:
             return {}
-        # Padded, because Metal builds another variant for an input of under 8 elements.
-        kept = mx.array([*counts, *[0] * (8 - len(counts))], mx.uint32)
         before = {name: context.fixed[name] for name in self.layout if name in context.fixed}
-        return self._fold(context.angles.shape[1] == 1, context.records, kept, before)
+        return self._fold(context.angles.shape[1] == 1, context.records, counts, before)
 
     def warm_up(self) -> None:
         for stage in self._stages:
@@ -211,6 +209,8 @@ def _traced(
 def _folded(
     stages: list[Stage], records: list[mx.array], counts: mx.array, fixed: dict[str, mx.array]
 ) -> dict[str, mx.array]:
+    # Padded, because Metal builds another variant for an input of under 8 elements.
+    counts = mx.pad(counts.view(mx.uint32), (0, max(8 - len(counts), 0)))
     after: dict[str, mx.array] = {}
     for stage, record in zip(stages, records, strict=True):
         assert stage.fold

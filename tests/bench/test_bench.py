@@ -197,9 +197,7 @@ def test_an_earlier_release_runs_from_its_own_folder(tmp_path, capsys):
 
 def test_scripted_blocks_survive_at_the_published_rates(demo):
     scripted = Scripted(SimpleNamespace(runner=demo.scheduler.runner), BLOCK_RATES)
-    rounds = [
-        sum(takewhile(bool, (scripted.accepts(0, 0, n) for n in range(15)))) for _ in range(4000)
-    ]
+    rounds = [sum(takewhile(bool, (scripted.accepts(n) for n in range(15)))) for _ in range(4000)]
     shares = [sum(x >= n for x in rounds) / 40 for n in range(1, 9)]
     assert shares == pytest.approx([83, 65, 51, 41, 33, 27, 23, 0], abs=1)
 
@@ -237,6 +235,6 @@ def test_the_rows_of_lookup_and_of_a_block_drafter(capsys):
 
 def test_scripted_acceptance_is_per_token(demo):
     scripted = Scripted(SimpleNamespace(runner=demo.scheduler.runner), MTP_RATES)
-    verdicts = (takewhile(bool, (scripted.accepts(0, 0, n) for n in range(3))) for _ in range(4000))
+    verdicts = (takewhile(bool, (scripted.accepts(n) for n in range(3))) for _ in range(4000))
     assert sum(map(sum, verdicts)) / 4000 == pytest.approx(0.7 + 0.7**2 + 0.7**3, rel=0.03)
     assert scripted.accepted / scripted.tried == pytest.approx(0.7, rel=0.03)

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,7 +91,7 @@ def test_a_deep_block_is_found_where_a_shallow_one_does_not_pay():
 
 def test_a_lookup_that_keeps_missing_stops_waiting_for_the_gpu():
     policy, waits = DraftPolicy(), []
-    speculator, cache = Speculator(None, policy), ModelCache.empty({})
+    speculator, cache = Speculator(SimpleNamespace(kernels=None), policy), ModelCache.empty({})
     row = Drafting(speculator.drafters([1, 2, 3] * 4), 5, lambda: waits.append(0) or 9, None)
     for _ in range(1000):
         assert speculator.plan([row], cache, is_ready=False) is None

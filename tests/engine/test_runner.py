@@ -330,3 +330,21 @@ def test_a_new_turn_is_one_pass():
     assert reply.usage.cached_tokens > 20
     edited = chat_like_cold(engine, cold, [*messages[:-2], user("What are you?")])
     assert edited.usage.cached_tokens > reply.usage.cached_tokens
+
+
+def test_the_state_is_folded_once_a_block_and_again_only_after_a_stop(demo, monkeypatch):
+    engine, asked = (
+        qn.load("demo", dtype="float32", speculate=3),
+        [user("Repeat: big red cat on a mat")],
+    )
+    options, folds, fold = {"temperature": 0, "thinking": False}, [], engine.model.stack.fold
+    tokens = demo.chat(asked, **options).tokens
+    monkeypatch.setattr(
+        engine.model.stack, "fold", lambda *x: folds.append(x[1].item()) or fold(*x)
+    )
+    engine.speculator.drafters = lambda prompt: [Knowing(tokens)]
+    stop = engine.tokenizer.decode(tokens[4:6])
+    engine.chat(asked, max_tokens=1, **options)
+    folds.clear()
+    assert engine.chat(asked, stop=stop, **options).tokens == tokens[:6]
+    assert folds == [4, 4, 2]

@@ -55,6 +55,8 @@ class BlockDrafter:
         self, tokens: mx.array, cache: ModelCache, length: int, perturb: Perturb | None
     ) -> tuple[mx.array, ModelCache]:
         hidden, cache = self.hidden_states(tokens, cache)
+        # The GPU starts on the first layers while the host submits the others.
+        mx.async_eval([cache.fixed[name] for name in self._fixed[: len(self._fixed) // 2]])
         first = self.config.block_size - self.config.drafts
         return self.head(hidden[:, first : first + length], tokens, perturb), cache
 
