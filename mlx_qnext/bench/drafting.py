@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx_qnext.bench.measure import Figures, Ours, Workload, alternate, random_prompt
 from mlx_qnext.bench.serving import engine_steps
 from mlx_qnext.engine.draft_policy import DraftPolicy
-from mlx_qnext.engine.drafters import Drafter, LookupDrafter
+from mlx_qnext.engine.drafters import Drafter, ModelDrafter
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel
 from mlx_qnext.engine.runner import ModelRunner
@@ -42,7 +42,9 @@ class Scripted(Speculator):
         self.accepted = self.tried = 0
 
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
-        return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
+        """An MTP head keeps to its shortlist, as it would for English but not for random tokens."""
+        assert self.draft_model
+        return [ModelDrafter(self.draft_model)]
 
     def agreed(self, tokens: mx.array, sampled: mx.array, lengths: Sequence[int]) -> mx.array:
         """The real comparison still runs, so that its time is counted."""

@@ -1,4 +1,4 @@
-"""The mixture of experts in two launches after its router, for a decode step's few rows."""
+"""The mixture of experts in two launches after its router, for a step or a short prefill."""
 
 import math
 from functools import partial
@@ -12,7 +12,7 @@ from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.mlp import MixtureOfExperts, ResidentExperts
 from mlx_qnext.model.stack import Context, Stage
 
-_BUCKETS = (1, 4, 16, 64)  # Each stands for the row counts above the one before it.
+_BUCKETS = (1, 4, 16, 64, 512)  # Each stands for the row counts above the one before it.
 _ROWS_TO_TIME = 16
 
 
@@ -69,7 +69,9 @@ class FusedExperts:
         if bucket is None:
             return False
         if bucket not in self._is_faster:
-            self._is_faster[bucket] = self._wins(bucket)
+            # A short prefill is slow to time, and favours MLX's kernels more than a batch does.
+            may_win = bucket < _BUCKETS[-1] or self._fuses(_BUCKETS[-2])
+            self._is_faster[bucket] = may_win and self._wins(bucket)
         return self._is_faster[bucket] and self._works
 
     @property

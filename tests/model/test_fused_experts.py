@@ -68,7 +68,7 @@ def test_every_row_count_is_right_and_needs_nothing_new_after_the_warm_up(winner
         ((1, 1), launches),
         ((3, 1), launches),
         ((2, 9), launches),
-        ((1, 65), GATHERED),
+        ((1, 513), GATHERED),
     ]:
         names.clear()
         x = Draw(mx.float32)(*shape, HIDDEN)
