@@ -89,6 +89,7 @@ class Model:
         # Metal builds a separate variant for inputs of under 8 elements, hence the short ones.
         for count, verify in ((MAX_STEP_TOKENS + 1, False), (9, False), (2, True), (1, False)):
             tokens = mx.array([[(7 * n + count) % self.vocab_size for n in range(count)]])
-            output = self.forward(ForwardBatch(tokens, verify=verify), self.new_cache())
+            cuts = [1] * (count > MAX_STEP_TOKENS)
+            output = self.forward(ForwardBatch(tokens, verify=verify, cuts=cuts), self.new_cache())
             if output.commit:
                 output.commit([1])
