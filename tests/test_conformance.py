@@ -24,6 +24,7 @@ from tests.support import (
     assert_close,
     build,
     chat_like_cold,
+    every_kind_of_pass,
     forward,
     prefill_then_steps,
     relative_error,
@@ -125,6 +126,15 @@ def test_a_prefill_in_chunks_agrees_with_transformers(folder, expected, chunk):
 
 
 @every_architecture
+def test_a_long_chunk_goes_on_from_a_short_one_and_steps_from_it(folder, expected, name):
+    long = slice(2, MAX_STEP_TOKENS + 3)
+    pieces = [TOKENS[: long.start], TOKENS[long], *prefill_then_steps(TOKENS[long.stop :], 3)]
+    logits, cache = run(build(folder), pieces)
+    assert_close(logits, expected)
+    assert_same_ssm_state(cache, name)
+
+
+@every_architecture
 @pytest.mark.parametrize(("lengths", "count"), [((5,), 1), ((3, 8), 2)], ids=["decode", "verify"])
 def test_compiled_steps_agree_with_transformers_and_reuse_their_traces(
     folder, expected, lengths, count
@@ -204,9 +214,9 @@ def test_a_warm_prefix_cache_gives_the_cold_reply(folder):
 def test_a_quantized_kv_cache_loses_less_with_more_bits(folder, expected):
     errors = []
     for bits in (8, 4):
-        logits, _ = run(qn.load(folder, kv_bits=bits).model, prefill_then_steps(TOKENS[:12], 9))
+        logits, _ = run(qn.load(folder, kv_bits=bits).model, every_kind_of_pass())
         # The median, because rounding may send a token to another expert.
-        errors.append(np.median(np.abs(as_numpy(logits) - expected[:12])) / expected.std())
+        errors.append(np.median(np.abs(as_numpy(logits) - expected)) / expected.std())
     assert 0 < errors[0] < 0.01 and 4 * errors[0] < errors[1] < 0.16
 
 
@@ -236,12 +246,12 @@ def test_a_conversion_has_the_same_logits_here_and_in_mlx_lm(folder, expected, t
     converted = qn.convert(folder, tmp_path / "out", bits)
     module, _ = load_model(converted)
     module.set_dtype(mx.float32)
-    theirs, model = module(mx.array([TOKENS[:12]]))[0], qn.load(converted, dtype="float32").model
+    theirs, model = module(mx.array([TOKENS]))[0], qn.load(converted, dtype="float32").model
     assert isinstance(model, Model)
-    ours, _ = run(model, prefill_then_steps(TOKENS[:12], 10))
+    ours, _ = run(model, every_kind_of_pass())
     assert_close(ours, theirs)
     for logits in (ours, theirs):
-        assert (relative_error(logits, expected[:12]) < 1e-4) == (bits is None)
+        assert (relative_error(logits, expected) < 1e-4) == (bits is None)
 
 
 @every_architecture

@@ -67,7 +67,7 @@ def check(scratch, count, cases, refusals=None, others=None):
 def test_two_ranks_give_one_process_s_logits(tmp_path, tiny_folder, shallow_folder, qwen2_folder):
     cases = {
         "turns": {"model": shallow_folder, "script": "turns"},
-        "next": {"model": tiny_folder("next_unusual"), "prefill_chunk": 15},
+        "next": {"model": tiny_folder("next_unusual"), "prefill_chunk": 17},
         "moe": {"model": qn.convert(tiny_folder("moe"), tmp_path / "moe", 4, 32)},
         "biases": {"model": tiny_folder("llama_biased")},
         "qwen3": {"model": qn.convert(tiny_folder("qwen3"), tmp_path / "qwen3", 4, 32)},

@@ -9,7 +9,9 @@ import pytest
 from mlx_qnext.kernels import gated_delta, matmul
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.dispatch import first_disagreement
-from tests.support import as_numpy, assert_close, build, kernel_cases, prefill_then_steps, run, tiny
+from mlx_qnext.model.cache import ModelCache
+from mlx_qnext.model.interface import ForwardBatch
+from tests.support import as_numpy, assert_close, build, every_kind_of_pass, kernel_cases, run, tiny
 from tests.support.kernel_cases import CASES, RUNNER, TYPED_CASES, Draw, arguments, case_id
 from tests.support.metal import strict
 from tests.support.paths import ROOT
@@ -18,6 +20,7 @@ HELPERS = {"common", "quantized", "routing"}
 KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - HELPERS
 MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
 DRAFTING = {"dynamic_conv", "select_path", "slide_window"}
+SAMPLING = {"draw", "penalize", "top_tokens"}
 STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
@@ -51,9 +54,10 @@ def test_kernel_passes_the_strict_compile(case, dtype):
 @pytest.mark.parametrize("name", ["next_unusual", "moe", "llama", "qwen3_yarn"])
 def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
-    logits, _ = run(model, prefill_then_steps(tiny.TOKENS[:13], first=11))
-    assert_close(logits, tiny.reference(name)["decode"][:13])
-    used = KERNELS - MATMULS - DRAFTING if name in tiny.CONFIGS else PLAIN_KERNELS
+    logits, _ = run(model, every_kind_of_pass())
+    assert_close(logits, tiny.reference(name)["decode"])
+    hybrid = (KERNELS - MATMULS - DRAFTING - SAMPLING) | {"gated_delta_block"}
+    used = hybrid if name in tiny.CONFIGS else PLAIN_KERNELS
     assert set(model.kernels.verified.values()) == used
 
 
@@ -63,6 +67,14 @@ def test_check_kernels_covers_every_variant_that_a_model_uses(tiny_folder, name)
     model.check_kernels()
     checked = set(model.kernels.verified)
     run(model, [tiny.TOKENS[:2], tiny.TOKENS[:3], tiny.TOKENS[:7], tiny.TOKENS])
+    for rows, count in ((1, 2), (1, 16), (3, 1), (3, 4), (9, 2)):
+        cache = ModelCache.join([model.new_cache()] * rows)
+        tokens = mx.ones((rows, count), mx.int32)
+        model.forward(ForwardBatch(tokens), cache)
+        if count > 1:  # A verify pass has at least one draft.
+            model.forward(ForwardBatch(tokens, verify=True), cache).commit([1] * rows)
+    for count in (3, 24):
+        model.forward(ForwardBatch(mx.array([tiny.TOKENS[:count]]), cuts=[1, 2]), model.new_cache())
     assert set(model.kernels.verified) == checked
 
 

@@ -6,7 +6,7 @@ import pytest
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.kernels import mlx_attention
 from mlx_qnext.model import delta_net
-from tests.support import assert_close, build, prefill_then_steps, relative_error, run, tiny
+from tests.support import assert_close, build, every_kind_of_pass, relative_error, run, tiny
 
 
 def test_the_reference_notices_heads_paired_the_other_way(tiny_folder, monkeypatch):
@@ -18,13 +18,13 @@ def test_the_reference_notices_heads_paired_the_other_way(tiny_folder, monkeypat
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
 @pytest.mark.parametrize("name", ["dense", "next", "llama_biased", "qwen3"])
 def test_sixteen_bit_activations_stay_so_and_the_recurrence_does_not(tiny_folder, name, dtype):
-    logits, cache = run(build(tiny_folder(name), dtype=dtype), prefill_then_steps(tiny.TOKENS[:7]))
+    logits, cache = run(build(tiny_folder(name), dtype=dtype), every_kind_of_pass())
     assert {logits.dtype, *(kv.buffer.array.dtype for (kv,) in cache.appended.values())} == {dtype}
     found = {(key.rpartition(".")[2], array.dtype) for key, array in cache.fixed.items()}
     recurrent = {("conv_state", dtype), ("ssm_state", mx.float32)}
     assert found == (recurrent if name in tiny.CONFIGS else set())
     # The median, because rounding may send a token to another expert.
-    errors = mx.abs(logits - mx.array(tiny.reference(name)["decode"][:7]))
+    errors = mx.abs(logits - mx.array(tiny.reference(name)["decode"]))
     assert mx.median(errors) < 8 * mx.finfo(dtype).eps
 
 

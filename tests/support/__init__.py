@@ -9,7 +9,7 @@ from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.kernels.dispatch import Kernels
-from mlx_qnext.model.interface import ForwardBatch
+from mlx_qnext.model.interface import MAX_STEP_TOKENS, ForwardBatch
 from tests.support import tiny
 
 
@@ -65,6 +65,12 @@ def run(model, pieces=(tiny.TOKENS,)):
 
 def prefill_then_steps(tokens=tiny.TOKENS, first=5):
     return [tokens[:first], *([token] for token in tokens[first:])]
+
+
+def every_kind_of_pass(tokens=tiny.TOKENS):
+    """A prefill that is too long to be stepwise, a block of five tokens, and then single steps."""
+    long = MAX_STEP_TOKENS + 1
+    return [tokens[:long], *prefill_then_steps(tokens[long:])]
 
 
 class Spy:
