@@ -2,10 +2,10 @@
 
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -24,7 +24,7 @@ from mlx_qnext.model.interface import MAX_STEP_TOKENS
 MTP_RATES = (0.7,) * MAX_STEP_TOKENS
 USELESS: tuple[float, ...] = ()
 
-_DECK = 20
+_DECK = 10
 _UNTIMED_STEPS = 2
 _COPIED, _REPEATS = 1, 32  # The token that lookup's prompt ends in, and how many times.
 
@@ -35,8 +35,7 @@ class Scripted(Speculator):
     def __init__(
         self, loaded: LoadedModel, rates: Sequence[float], policy: DraftPolicy | None = None
     ) -> None:
-        draft_model: Any = loaded.runner.draft_model
-        super().__init__(loaded.runner.model, policy or DraftPolicy(), draft_model)
+        super().__init__(loaded.runner.model, policy or DraftPolicy(), loaded.runner.draft_model)
         self._rates, self._random = rates, random.Random(0)
         self._decks: dict[int, list[float]] = defaultdict(list)
         self.accepted = self.tried = 0
@@ -44,7 +43,7 @@ class Scripted(Speculator):
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
         return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
 
-    def accepts(self, draft: int, sampled: int, index: int = 0) -> bool:
+    def accepts(self, draft: int, sampled: int, index: int) -> bool:
         """Deals from shuffled decks of evenly spread numbers, so that a short run is not lucky."""
         if not (deck := self._decks[index]):
             offset = self._random.random()
@@ -63,9 +62,7 @@ class Trial:
     count: int  # The tokens of each reply that a run times.
     options: dict[str, Any] | None = None
     tokens: int = 0
-    passes: int = 0
-    drafts: int = 0
-    rounds: int = 0  # The passes that verified drafts.
+    lengths: Counter[int] = field(default_factory=Counter)  # Passes, by their number of drafts.
 
     @classmethod
     def of(
@@ -81,7 +78,7 @@ class Trial:
                 self.engine.scheduler.prefix_cache.restore([snapshot])
         for _ in range(runs):
             self.speed(self.count if self.engine.speculator else 1)
-        self.tokens = self.passes = self.drafts = self.rounds = 0
+        self.tokens, self.lengths = 0, Counter()
 
     def speed(self, count: int | None = None) -> float:
         """Tokens per second in all, over whole steps in which every prompt is decoding."""
@@ -96,11 +93,7 @@ class Trial:
             while tokens < rows * (count or self.count):
                 tokens += next(steps)
                 before, drafted = drafted, [x.outputs.draft_tokens for x in running]
-                self.passes, self.drafts = (
-                    self.passes + rows,
-                    self.drafts + sum(drafted) - sum(before),
-                )
-                self.rounds += sum(map(int.__gt__, drafted, before))
+                self.lengths.update(map(int.__sub__, drafted, before))
             elapsed = time.perf_counter() - started
         with self.engine.scheduler.lock():
             mx.synchronize()  # The last step must not run into another trial's time.
@@ -108,10 +101,12 @@ class Trial:
         return tokens / elapsed
 
     def figures(self, name: str) -> Figures:
+        passes, rounds = self.lengths.total(), self.lengths.total() - self.lengths[0]
         return {
-            f"{name}_tokens": self.tokens / self.passes,
-            f"{name}_length": self.drafts / max(self.rounds, 1),
-            f"{name}_share": 100 * self.rounds / self.passes,
+            f"{name}_tokens": self.tokens / passes,
+            f"{name}_share": 100 * rounds / passes,
+            f"{name}_length": sum(self.lengths.elements()) / max(rounds, 1),
+            f"{name}_longest": max(self.lengths),
         }
 
 
