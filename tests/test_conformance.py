@@ -142,12 +142,13 @@ def test_compiled_steps_agree_with_transformers_and_reuse_their_traces(
     model, operations = build(folder, compiles=True), []
     run_kernel, cache, calls = model.kernels.run, joined(model, lengths), []
     model.kernels.run = lambda *arguments: operations.append(1) or run_kernel(*arguments)
+    prefilled = set(model.stack.compiled_shapes)
     for _ in range(5):
         operations.clear()
         output = pass_over_rows(model, cache, count, expected, verify=count > 1)
         cache = output.cache or output.commit([count] * len(lengths))
         calls.append(len(operations))
-    assert model.stack.compiled_shapes == {(len(lengths), count, count > 1)}
+    assert model.stack.compiled_shapes - prefilled == {(len(lengths), count, count > 1)}
     # The first step runs as written, the second is traced, and the others only replay the traces.
     assert calls[0] == calls[1] > 0 and calls[2:] == [0, 0, 0]
 
