@@ -193,7 +193,7 @@ def test_compiled_steps_give_the_resident_logits(converted, memory_kind):
     engine.model.kernels.compiles = True
     pieces = [[1, 2, 3], [4, 5, 6], [7], [8], [9]]
     assert_close(run(engine.model, pieces)[0], run(resident.model, pieces)[0])
-    assert (1, 1) in engine.model.stack.compiled_shapes
+    assert (1, 1, False) in engine.model.stack.compiled_shapes
 
 
 def test_layers_and_matrices_of_different_widths(converted, tmp_path):
