@@ -95,6 +95,7 @@ def test_launches_of_a_dflash2_draft_after_four_accepted_tokens(monkeypatch):
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
     monkeypatch.setattr(mx, "dequantize", dequantize)
     monkeypatch.setattr(mx.fast, "rms_norm", lambda x, *_: -x)
+    monkeypatch.setattr(mx, "async_eval", lambda *_: None)
     settings = SHAPES["27B"] | NARROW | {"num_hidden_layers": 8, "vocab_size": 256}
     checkpoint = open_checkpoint(settings, random_tensors(settings))
     model = checkpoint.architecture.build(checkpoint.builder(Unchecked(), mx.bfloat16))

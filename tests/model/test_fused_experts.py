@@ -58,7 +58,10 @@ def in_numpy(block, x):
 
 
 @pytest.mark.parametrize(("winner", "launches"), [("fused", FUSED), ("mlx", GATHERED)])
-def test_every_row_count_is_right_and_needs_nothing_new_after_the_warm_up(winner, launches):
+def test_every_row_count_is_right_and_needs_nothing_new_after_the_warm_up(
+    winner, launches, monkeypatch
+):
+    monkeypatch.setattr("mlx_qnext.model.fused_experts._BUCKETS", (1, 4, 16, 32))
     block, names = make_block(winner)
     (stage,) = FusedExperts.of(block).stages()
     stage.warm_up()
@@ -68,7 +71,7 @@ def test_every_row_count_is_right_and_needs_nothing_new_after_the_warm_up(winner
         ((1, 1), launches),
         ((3, 1), launches),
         ((2, 9), launches),
-        ((1, 513), GATHERED),
+        ((1, 33), GATHERED),
     ]:
         names.clear()
         x = Draw(mx.float32)(*shape, HIDDEN)
