@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ import mlx.core as mx
 from mlx_qnext.bench.measure import Figures, Ours, Workload, alternate, random_prompt
 from mlx_qnext.bench.serving import engine_steps
 from mlx_qnext.engine.draft_policy import DraftPolicy
-from mlx_qnext.engine.drafters import Drafter, LookupDrafter
+from mlx_qnext.engine.drafters import Drafter, ModelDrafter
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel
 from mlx_qnext.engine.runner import ModelRunner
@@ -41,9 +42,16 @@ class Scripted(Speculator):
         self.accepted = self.tried = 0
 
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
-        return [x for x in super().drafters(prompt) if not isinstance(x, LookupDrafter)]
+        """An MTP head keeps to its shortlist, as it would for English but not for random tokens."""
+        assert self.draft_model
+        return [ModelDrafter(self.draft_model)]
 
-    def accepts(self, draft: int, sampled: int, index: int) -> bool:
+    def agreed(self, tokens: mx.array, sampled: mx.array, lengths: Sequence[int]) -> mx.array:
+        """The real comparison still runs, so that its time is counted."""
+        counts = [1 + sum(takewhile(bool, map(self.accepts, range(n)))) for n in lengths]
+        return mx.depends(mx.array(counts), super().agreed(tokens, sampled, lengths))
+
+    def accepts(self, index: int) -> bool:
         """Deals from shuffled decks of evenly spread numbers, so that a short run is not lucky."""
         if not (deck := self._decks[index]):
             offset = self._random.random()
