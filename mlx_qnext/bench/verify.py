@@ -82,7 +82,7 @@ def verify(source: Source, options: LoadOptions) -> Iterator[Finding]:
         yield Finding("mlx-lm", "not compared, because it is mlx-lm that runs this model")
         return
     yield _scales(plan)
-    their_type, has_drafter = _type_for_mlx_lm(plan), plan.mtp is not None
+    their_type, has_drafter = _type_for_mlx_lm(plan), bool(plan.mtp or plan.drafter)
     # The adaptive policy might not draft at all.
     plan = replace(plan, options=replace(options, speculate=_DRAFT_LENGTH))
     with DirectEngine(build(plan)) as engine:

@@ -54,9 +54,10 @@ def doctor(
     ] = False,
     dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32.")] = None,
     mtp: Annotated[str | None, typer.Option(help="A folder or name with the MTP head.")] = None,
+    draft: Annotated[str | None, typer.Option(help="A folder or name with a drafter.")] = None,
 ) -> None:
     """Report on this machine, check every kernel, and say whether MODEL fits."""
-    options = LoadOptions(dtype=dtype, mtp=mtp)
+    options = LoadOptions(dtype=dtype, mtp=mtp, draft=draft)
     if model is None and (verifies or options != LoadOptions()):
         raise QNextError("These flags are about a model. Name one, as in `doctor MODEL --verify`.")
     for name, value in describe_machine().items():

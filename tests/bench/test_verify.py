@@ -14,6 +14,7 @@ from mlx_qnext.engine import loading, process
 from mlx_qnext.engine.memory import useful_context
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.offload.expert_files import ExpertFiles
+from tests.support.drafters import TRAINED
 from tests.support.engines import active_bytes
 from tests.support.terminal import in_process
 
@@ -100,6 +101,16 @@ def test_one_matrix_that_lost_its_scales_is_named(quantized, planted, report, ch
     lines = report(planted(quantized, r"model\.layers\.1\.linear_attn\.out_proj\.scales", change))
     assert lines["scales"].startswith("1 of")
     assert re.search(r"layers.1.linear_attn.out_proj.* scales were probably lost", lines["verdict"])
+
+
+@pytest.mark.lengthy
+def test_it_measures_the_block_drafter_that_is_named(quantized, report):
+    with qn.load(quantized, draft=TRAINED, speculate=2) as engine:
+        asked = [{"role": "user", "content": "What are you?"}]
+        usage = engine.chat(asked, temperature=0, max_tokens=48).usage
+    lines = report(quantized, "--draft", TRAINED)
+    assert lines["drafter"].startswith(f"{usage.accepted_tokens} of {usage.draft_tokens} drafts")
+    assert lines["verdict"] == "passed"
 
 
 @pytest.mark.lengthy
