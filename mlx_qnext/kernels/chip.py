@@ -15,7 +15,8 @@ _GATED_DELTA_HEADS = {(16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32)
 class Chip:
     """`backend` is `"metal"`, `"cuda"` or `"cpu"`.
 
-    On a Mac, `architecture` is like `applegpu_g16s`: the GPU's generation, then its size.
+    On a Mac, `architecture` is like `applegpu_g16s`: the GPU's generation, then its size, which is
+    p for a phone's chip, g for a base chip, s for a larger one and d for an Ultra.
     """
 
     backend: str = "cpu"
@@ -25,9 +26,12 @@ class Chip:
 
     @property
     def generation(self) -> int:
-        """1 for the M1, 2 for the M2 and so on. 0 for anything else, a virtual machine included."""
-        found = re.fullmatch(r"applegpu_g(\d+)[a-z]", self.architecture)
-        return int(found[1]) - 12 if found else 0
+        """1 for the M1, 2 for the M2 and so on. 0 for anything else, a virtual machine included.
+
+        A phone's chip is numbered one higher, so the MacBook Neo's A18 Pro, g17p, counts as an M4.
+        """
+        found = re.fullmatch(r"applegpu_g(\d+)([a-z])", self.architecture)
+        return int(found[1]) - (13 if found[2] == "p" else 12) if found else 0
 
     @property
     def emulates_bfloat16(self) -> bool:
@@ -45,8 +49,8 @@ class Chip:
 
     @property
     def bytes_to_time(self) -> int:
-        """Weights enough to outlast the GPU's cache and a launch's delay. A g marks a small GPU."""
-        return 2**28 if self.architecture.endswith("g") else 2**30
+        """Weights enough to outlast the GPU's cache and a launch's delay."""
+        return 2**28 if self.architecture.endswith(("p", "g")) else 2**30
 
     @property
     def has_tensor_units(self) -> bool:
@@ -70,7 +74,7 @@ class Chip:
 
     @property
     def threadgroups(self) -> int:
-        """How many small threadgroups fill the GPU. An s marks a Max, and a d an Ultra."""
+        """How many small threadgroups fill the GPU."""
         if self.backend == "metal":
             return {"s": 384, "d": 768}.get(self.architecture[-1:], 192)
         return 384 if self.backend == "cuda" else 1

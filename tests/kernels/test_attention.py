@@ -19,7 +19,7 @@ from mlx_qnext.kernels.mlx_attention import MlxAttention
 from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import KVBuffer, KVCache, kv_quant
 from tests.support import as_numpy, assert_close, kernel_cases, published
-from tests.support.chips import M1, M4_MAX, M5, Prefers
+from tests.support.chips import A18_PRO, M1, M4_MAX, M5, Prefers
 from tests.support.kernel_cases import RUNNER, Draw
 
 pytestmark = kernel_cases.needs_runner
@@ -192,6 +192,7 @@ def published_attention(name, chip, runner=None, tuner=None):
         (LARGE, M1, 2048, 2048, 24, 1),
         (LARGE, M1, 2048, 32768, 2, 1),
         (LARGE, M4_MAX, 2048, 131072, 1, 2),
+        (LARGE, A18_PRO, 2048, 32768, 2, 1),  # Numbered like an M5, but with no tensor units.
         (LARGE, M5, 2048, 32768, 24, 1),
         (LARGE, M5, 2048, 262144, 12, 3),
         (LARGE, M5, 512, 262144, 12, 1),

@@ -6,6 +6,7 @@ from mlx_qnext.kernels.chip import Chip
 M1 = Chip("metal", "Apple M1", "applegpu_g13g", (14, 7))
 M4_MAX = Chip("metal", "Apple M4 Max", "applegpu_g16s", (15, 6))
 M5 = Chip("metal", "Apple M5", "applegpu_g17g", (26, 2))
+A18_PRO = Chip("metal", "Apple A18 Pro", "applegpu_g17p", (26, 3))
 
 
 class Prefers(Autotuner):
