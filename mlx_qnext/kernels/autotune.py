@@ -26,6 +26,7 @@ Contender = Sequence[Callable[[mx.array], mx.array]]
 _FORMAT = 1
 _MARGIN = 0.9  # A later contender must take less than this share of the first one's time.
 _TRIALS = 4
+_PACKAGE = Path(__file__).parent
 
 _log = logging.getLogger(__name__)
 
@@ -55,18 +56,21 @@ class Autotuner:
         includes the time to build the graph, which matters for work that will not be compiled.
         """
         if not isinstance(self.recall(job), str):
-            self.races += 1
-            self.remember(job, _race(contenders(), x, time_building))
+            if len(offered := contenders()) > 1:
+                self.races += 1
+                self.remember(job, _race(offered, x, time_building))
+            else:  # Ours failed its check. Storing that would hide it, and it may not fail again.
+                (self._known[job],) = offered
         return self._known[job]
 
     def recall(self, job: str) -> Any:
         return self._known.get(job)
 
     def remember(self, job: str, finding: Any) -> None:
-        """Keep a JSON value. The file is read again first, since another process may share it."""
+        """Keep a JSON value. The file is read again, since it may have been changed or deleted."""
         self._known[job] = finding
         if self.file:
-            stored = {"format": _FORMAT, "jobs": self._known | self._read() | {job: finding}}
+            stored = {"format": _FORMAT, "jobs": self._read() | {job: finding}}
             try:
                 write_private(self.file, [json.dumps(stored, indent=1, sort_keys=True).encode()])
             except QNextError as error:
@@ -84,9 +88,12 @@ class Autotuner:
 
 
 def tuning_file(chip: Chip) -> Path:
-    """Another chip, system, MLX version or kernel source gets another file."""
+    """Another chip, system, MLX version or kernel source gets another file.
+
+    This package counts as source too, because it sets each kernel's tiles and threads.
+    """
     digest = hashlib.sha256(repr((astuple(chip), mx.__version__)).encode())  # type: ignore[attr-defined]
-    for source in sorted(kernel_folder().glob("*.metal")):
+    for source in sorted(kernel_folder().glob("*.metal")) + sorted(_PACKAGE.glob("*.py")):
         digest.update(source.read_bytes())
     return cache_folder() / f"tuning-{digest.hexdigest()[:16]}.json"
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -41,15 +42,33 @@ def test_winners_are_shared_by_later_and_simultaneous_processes(tmp_path):
     assert [later.fastest(job, X, pytest.fail) for job in "ab"] == winners and later.races == 0
 
 
+def test_a_running_process_does_not_bring_back_a_deleted_file(tmp_path):
+    tuner = Autotuner(file := tmp_path / "tuning.json")
+    winner = tuner.fastest("a", X, three)
+    file.unlink()
+    tuner.remember("draft costs", {})
+    assert Autotuner(file).findings == {"draft costs": {}}
+    assert tuner.fastest("a", X, pytest.fail) == winner
+
+
+def test_a_kernel_that_failed_its_check_competes_again_at_the_next_load(tmp_path):
+    tuner = Autotuner(file := tmp_path / "tuning.json")
+    assert tuner.fastest("a", X, lambda: {"mlx": [pytest.fail]}) == "mlx"
+    assert tuner.fastest("a", X, pytest.fail) == "mlx"
+    tuner.fastest("b", X, three)
+    assert Autotuner(file).findings.keys() == {"b"}
+
+
 def test_each_chip_mlx_version_and_kernel_source_has_its_own_file(monkeypatch, tmp_path):
     files = [*map(tuning_file, (M1, M4_MAX, M5, replace(M5, macos=(26, 1))))]
     monkeypatch.setattr(mx, "__version__", "9.9")
     files.append(tuning_file(M1))
     monkeypatch.setattr(autotune, "kernel_folder", lambda: tmp_path)
-    for source in ("a", "b"):
-        (tmp_path / "kernel.metal").write_text(source)
+    monkeypatch.setattr(autotune, "_PACKAGE", tmp_path)
+    for name, source in product(("kernel.metal", "tiling.py"), "ab"):
+        (tmp_path / name).write_text(source)
         files.append(tuning_file(M1))
-    assert len(set(files)) == 7 and tuning_file(M1) == files[-1]
+    assert len(set(files)) == 9 and tuning_file(M1) == files[-1]
 
 
 @pytest.mark.parametrize(
