@@ -1,5 +1,6 @@
 """Runs GatedDeltaNet's recurrence over a prefill, with our kernel or with MLX's own."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,6 +11,8 @@ from mlx_qnext.kernels.gated_delta import GATED_DELTA_SCAN, DeltaHeads
 
 _CHECKED_TOKENS, _TIMED_TOKENS = 40, 1024
 _MLX_TOLERANCE = 0.03  # Of the largest value. MLX's kernel uses fast exponentials.
+
+_log = logging.getLogger(__name__)
 
 
 class Scan:
@@ -37,7 +40,7 @@ class Scan:
         sizes = heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim
         if not (kernels.chip.fuses_gated_delta(*sizes) and self._mlx_agrees()):
             return False
-        if (winner := kernels.tuner.recall(self._job)) is None:
+        if not isinstance(winner := kernels.tuner.recall(self._job), str):
             q, *rest = self._inputs(_TIMED_TOKENS)
             mx.eval(q, rest)
             # The readout has more heads than the queries, to which the race adds it.
@@ -50,12 +53,19 @@ class Scan:
 
     def _mlx_agrees(self) -> bool:
         tuner, job = self._kernels.tuner, f"MLX's {self._job} is right"
-        if tuner.recall(job) is None:
+        if not isinstance(tuner.recall(job), bool):
             inputs = self._inputs(_CHECKED_TOKENS)
-            pairs = zip(_mlx_scan(*inputs), GATED_DELTA_SCAN.reference(*inputs), strict=True)
-            close = (mx.abs(x - y).max() <= _MLX_TOLERANCE * mx.abs(y).max() for x, y in pairs)
-            tuner.remember(job, all(close))
-        return bool(tuner.recall(job))
+            mx.eval(expected := GATED_DELTA_SCAN.reference(*inputs))
+            try:
+                pairs = zip(_mlx_scan(*inputs), expected, strict=True)
+                is_right = all(
+                    mx.abs(x - y).max() <= _MLX_TOLERANCE * mx.abs(y).max() for x, y in pairs
+                )
+            except (ValueError, RuntimeError) as refusal:
+                _log.info("MLX's gated_delta_update cannot run: %s", refusal)
+                is_right = False
+            tuner.remember(job, is_right)
+        return tuner.recall(job)
 
     def _ours(self, *inputs: mx.array) -> Sequence[mx.array]:
         return self._kernels.run(GATED_DELTA_SCAN, *inputs)

@@ -151,6 +151,10 @@ def test_mlxs_scan_is_checked_too(monkeypatch):
     assert not scanned(monkeypatch, as_reference, "mlx", wrong)
 
 
+def test_a_gpu_that_refuses_mlxs_scan_runs_ours(monkeypatch):
+    assert not scanned(monkeypatch, as_reference, "mlx", lambda *inputs: broken(None))
+
+
 def test_mlxs_scan_competes_for_the_published_heads_only():
     assert all(M1.fuses_gated_delta(16, values, 128, 128) for values in (16, 32, 48, 64))
     assert not M1.fuses_gated_delta(8, 24, 128, 128) and not M1.fuses_gated_delta(16, 32, 64, 128)
