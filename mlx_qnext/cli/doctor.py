@@ -25,13 +25,14 @@ from mlx_qnext.engine.loading import (
     fit_to_budget,
     open_model,
 )
-from mlx_qnext.engine.options import DTYPES, LoadOptions
+from mlx_qnext.engine.options import DTYPES, LoadOptions, Options
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.backend import gpu_backend
+from mlx_qnext.kernels.block_draft import DYNAMIC_CONV, SELECT_PATH, SLIDE_WINDOW
 from mlx_qnext.kernels.chip import Chip, this_chip
-from mlx_qnext.kernels.dispatch import KernelFallbackWarning
-from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig, Tiling
+from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
+from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig, Tiling, sample
 from mlx_qnext.kernels.moe import EXPERTS_DOWN, EXPERTS_GATE_UP, ExpertMatrices, Routing
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
@@ -89,24 +90,45 @@ def _report_tuning(file: Path) -> None:
 
 
 def _probe(dtype: str) -> bool:
-    """Check every kernel in this type. PROBE is not quantized, so some are called directly."""
+    """Check every kernel in this type."""
     plan = open_model(random_source(PROBE), LoadOptions(dtype=dtype, speculate=False))
-    model = cast(Model, build(plan).runner.model)
-    x = mx.random.normal((36, 512)).astype(model.dtype)
+    runner = build(plan).runner
+    model = cast(Model, runner.model)
+    runner.sampler.warm_up([Options(temperature=1, top_k=20, presence_penalty=1.5)], model.dtype)
+    _run_quantized_kernels(model.kernels, model.dtype)
+    _run_drafter_kernels(model.kernels, model.dtype)
+    return _report_kernels(dtype, model)
+
+
+def _run_quantized_kernels(kernels: Kernels, dtype: mx.Dtype) -> None:
+    """PROBE is not quantized, so it does not reach these."""
+    x = sample((36, 512), dtype)
     matrix = mx.quantize(x[4:], **(quant := QuantConfig(bits=4, group_size=64, mode="affine")))
     for rows in (1, 4):
-        model.kernels.run(FEW_ROW_MATMUL, x[:rows], matrix, quant)
+        kernels.run(FEW_ROW_MATMUL, x[:rows], matrix, quant)
     if x.itemsize == 2:
-        model.kernels.run(SIMDGROUP_MATMUL, x[:12], matrix, quant, Tiling(2, 4, 4, 1))
+        kernels.run(SIMDGROUP_MATMUL, x[:12], matrix, quant, Tiling(2, 4, 4, 1))
     gate_up, down = (
         ExpertMatrices(routed, quant, [array[0] for array in routed], quant)
         for shape in ((4, 128, 512), (4, 512, 64))
-        for routed in [mx.quantize(mx.random.normal(shape).astype(model.dtype) / 16, **quant)]
+        for routed in [mx.quantize(sample(shape, dtype) / 16, **quant)]
     )
     routing = Routing(experts=4, top=2, normalize=True)
-    activated, chosen, weights = model.kernels.run(EXPERTS_GATE_UP, x[:4], x[4:8], routing, gate_up)
-    model.kernels.run(EXPERTS_DOWN, activated, chosen, weights, down)
-    return _report_kernels(dtype, model)
+    activated, chosen, weights = kernels.run(EXPERTS_GATE_UP, x[:4], x[4:8], routing, gate_up)
+    kernels.run(EXPERTS_DOWN, activated, chosen, weights, down)
+
+
+def _run_drafter_kernels(kernels: Kernels, dtype: mx.Dtype) -> None:
+    keys, values, fresh, block = (
+        sample((1, heads, length, 128), dtype, seed)
+        for seed, (heads, length) in enumerate([(1, 24), (1, 24), (2, 8), (2, 8)])
+    )
+    kernels.run(SLIDE_WINDOW, keys, values, fresh, mx.array([3]), block)
+    x, base = sample((1, 8, 128), dtype), sample((2, 2, 128), mx.float32)
+    kernels.run(DYNAMIC_CONV, x, sample((1, 8, 32), dtype), base, 0)
+    candidates, scores = mx.arange(32).reshape(1, 8, 4), sample((1, 8, 4), mx.float32)
+    codebooks = (sample((32, 128), dtype, seed) for seed in (1, 2))
+    kernels.run(SELECT_PATH, mx.array([0]), candidates, scores, x, *codebooks)
 
 
 def _check_model(source: Source, options: LoadOptions, verifies: bool) -> list[bool]:

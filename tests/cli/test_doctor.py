@@ -1,5 +1,7 @@
 """`mlx-qnext doctor`."""
 
+import re
+
 import pytest
 
 import mlx_qnext as qn
@@ -8,6 +10,7 @@ from mlx_qnext.engine import loading, process
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.dispatch import Kernels
 from tests.support.chips import M1, M4_MAX, M5
+from tests.support.kernel_cases import CASES
 from tests.support.terminal import in_process
 
 
@@ -47,14 +50,9 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     monkeypatch.setattr(loading, "make_kernels", lambda _: Kernels(refuse))
     code, out, _ = in_process(capsys, "doctor", tiny_folder("llama"))
     assert code == 1 and "its kernels  0 kernels agree" in out
-    for name in (
-        "few_row_matmul",
-        "simdgroup_matmul",
-        "experts_down",
-        "gated_delta_step",
-        "swiglu",
-    ):
-        assert f"FELL BACK    {name}" in out
+    named = set(re.findall(r"FELL BACK +(\w+)", out))
+    # The merge does not run once the parts have failed.
+    assert {operation.name for operation, _, _ in CASES} - named == {"attention_merge"}
 
 
 @pytest.mark.parametrize(
