@@ -12,6 +12,7 @@ from mlx_qnext.bench.launches import decode_launches
 from mlx_qnext.bench.machine import describe_machine
 from mlx_qnext.bench.shapes import SHAPES, random_source
 from mlx_qnext.bench.verify import verify
+from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.cli.options import MODEL_HELP
 from mlx_qnext.cli.precision import ADVICE, prefers_float16
@@ -158,6 +159,11 @@ def _report_fit(source: Source, options: LoadOptions) -> LoadPlan | None:
     _line("model", f"{source.folder} ({source.settings['model_type']})")
     Tokenizer.from_folder(source.folder)  # `load` would stop at a missing or damaged one.
     plan = open_model(source, options)
+    # A wrong name is an error, and must not be reported as a model that does not fit.
+    if options.mtp is not None:
+        locate(options.mtp, "mtp")
+    if options.drafter is not None and isinstance(plan, NativePlan):
+        plan = plan.drafting_with(options.drafter)
     needs, chunk = plan.memory.footprint, plan.memory.chunk
     _line("weights", size_text(needs.weights))
     fixed = f"{size_text(needs.fixed_state)}, and " if needs.fixed_state else ""

@@ -10,6 +10,7 @@ from mlx_qnext.engine import loading, process
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.dispatch import Kernels
 from tests.support.chips import M1, M4_MAX, M5
+from tests.support.drafters import TRAINED
 from tests.support.kernel_cases import CASES
 from tests.support.terminal import in_process
 
@@ -37,6 +38,17 @@ def test_it_gives_a_plain_models_sizes(tiny_folder, capsys):
     assert lines["weights"] == f"{size / 1e6:.1f} MB"
     # Two layers of keys and values, each with two heads of 32 floats.
     assert lines["cache"] == f"{2 * 2 * 2 * 32 * 4:,} bytes a token"
+
+
+def test_the_sizes_include_a_drafter_that_is_named(capsys):
+    alone, drafting = (report(capsys, "demo", *flags)[1] for flags in ([], ["--draft", TRAINED]))
+    assert float(drafting["weights"].split()[0]) > float(alone["weights"].split()[0])
+
+
+@pytest.mark.parametrize("flag", ["--mtp", "--draft"])
+def test_a_wrong_name_is_not_a_lack_of_memory(flag, tmp_path, capsys):
+    code, out, error = in_process(capsys, "doctor", "demo", flag, tmp_path / "none")
+    assert code == 1 and "fits" not in out and "There is no folder" in error
 
 
 def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
