@@ -54,7 +54,7 @@ for (uint i = 0; i < PER_LANE; ++i) {
 }
 
 if (BITS != 0 && !is_query) {
-  constexpr uint SHARE = GROUP / 32;  // A lane's, of one group.
+  constexpr uint SHARE = GROUP / 32;  // A lane's values in one group: 1 or 2.
   constexpr uint LEVEL_BYTES = DIM * BITS / 8;
   constexpr float TOP = float((1 << BITS) - 1);
   const auto bytes = reinterpret_cast<device unsigned char*>(keys_values) +

@@ -1,5 +1,5 @@
 // Joins the parts of `attention_parts`, and applies the output gate if GATED. One threadgroup per
-// sequence, head and token, whose SIMD groups take the parts in turn. There are at most 256.
+// sequence, head and token, whose SIMD groups take the parts in turn. There are at most 256 parts.
 
 constexpr uint GROUPS = 8;
 constexpr uint PER_LANE = DIM / 32;

@@ -47,8 +47,8 @@ for (uint rank = lane; rank < kept; rank += 32) {
       right += keys[(n / 4 + 2) % 3] + n / 4 + 1;
     }
   }
-  const float uniform = metal::min(float(token < middle ? left : right) / 4294967296.0f, 0.99999994f);
-  const float noise = -metal::precise::log(-metal::precise::log(uniform));
+  const float unit = metal::min(float(token < middle ? left : right) / 4294967296.0f, 0.99999994f);
+  const float noise = -metal::precise::log(-metal::precise::log(unit));
   const float drawn = kept > 1 ? score + noise : 0.0f;
   if (competes && drawn > best) {
     best = drawn;

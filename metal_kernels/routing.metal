@@ -1,4 +1,5 @@
-// Helpers placed before the kernels that choose experts.
+// Helpers placed before the kernels that choose experts. The router's output is padded to 8 or more
+// logits, so it is always in `device` memory.
 
 // Called by a whole SIMD group. Lane r gets the expert that is ranked r, for each r below `ranks`:
 // the best first, and the lowest number on a tie. It is in range even if the logits are NaN.
