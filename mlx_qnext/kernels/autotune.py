@@ -108,8 +108,9 @@ def _race(contenders: Mapping[str, Contender], x: mx.array, time_building: bool)
         mx.eval(last)
         return time.perf_counter() - (started if time_building else built)
 
-    # The contenders alternate, so that a rising GPU clock favours none.
-    trials = [[seconds(calls) for calls in contenders.values()] for _ in range(_TRIALS)]
+    # The contenders alternate, so that a rising GPU clock favours none. The first trial does not
+    # count: checking a kernel there does its work while the graph is built, which is not timed.
+    _, *trials = [[seconds(calls) for calls in contenders.values()] for _ in range(_TRIALS)]
     usual, *ours = map(min, zip(*trials, strict=True))
     times = [_MARGIN * usual, *ours]
     return list(contenders)[times.index(min(times))]

@@ -28,8 +28,9 @@ def three():
     ("seconds", "winner"), [((0.5, 0.6), "first"), ((0.95, 2), "mlx"), ((0.8, 0.7), "second")]
 )
 def test_a_near_tie_goes_to_mlx(seconds, winner, monkeypatch):
-    # Only the first trial is disturbed. Each reads the clock at its start, once built, and its end.
-    trials = [1, 9, 9] + [1, *seconds] * 3
+    # In the first trial MLX's work is done by a check, and the second trial is disturbed. Each
+    # reads the clock at its start, once it is built, and at its end.
+    trials = [0, 9, 9] + [1, 9, 9] + [1, *seconds] * 2
     clock = iter(reading for length in trials for reading in (0, 0, length))
     monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     assert Autotuner().fastest("job", X, three) == winner
