@@ -1,5 +1,7 @@
 """`mlx-qnext doctor`."""
 
+import re
+
 import pytest
 
 import mlx_qnext as qn
@@ -8,6 +10,8 @@ from mlx_qnext.engine import loading, process
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.dispatch import Kernels
 from tests.support.chips import M1, M4_MAX, M5
+from tests.support.drafters import TRAINED
+from tests.support.kernel_cases import CASES
 from tests.support.terminal import in_process
 
 
@@ -36,6 +40,17 @@ def test_it_gives_a_plain_models_sizes(tiny_folder, capsys):
     assert lines["cache"] == f"{2 * 2 * 2 * 32 * 4:,} bytes a token"
 
 
+def test_the_sizes_include_a_drafter_that_is_named(capsys):
+    alone, drafting = (report(capsys, "demo", *flags)[1] for flags in ([], ["--draft", TRAINED]))
+    assert float(drafting["weights"].split()[0]) > float(alone["weights"].split()[0])
+
+
+@pytest.mark.parametrize("flag", ["--mtp", "--draft"])
+def test_a_wrong_name_is_not_a_lack_of_memory(flag, tmp_path, capsys):
+    code, out, error = in_process(capsys, "doctor", "demo", flag, tmp_path / "none")
+    assert code == 1 and "fits" not in out and "There is no folder" in error
+
+
 def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     def refuse(launch):
         raise RuntimeError("Unable to build the library")
@@ -47,14 +62,9 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     monkeypatch.setattr(loading, "make_kernels", lambda _: Kernels(refuse))
     code, out, _ = in_process(capsys, "doctor", tiny_folder("llama"))
     assert code == 1 and "its kernels  0 kernels agree" in out
-    for name in (
-        "few_row_matmul",
-        "simdgroup_matmul",
-        "experts_down",
-        "gated_delta_step",
-        "swiglu",
-    ):
-        assert f"FELL BACK    {name}" in out
+    named = set(re.findall(r"FELL BACK +(\w+)", out))
+    # The merge does not run once the parts have failed.
+    assert {operation.name for operation, _, _ in CASES} - named == {"attention_merge"}
 
 
 @pytest.mark.parametrize(
