@@ -32,6 +32,7 @@ from tests.support.engines import (
     PROMPT,
     SAMPLED,
     Knowing,
+    active_bytes,
     solo,
     values,
 )
@@ -310,6 +311,14 @@ def test_snapshots_inside_a_pass_are_those_of_separate_passes(tiny_folder, lengt
     assert_close(model.logits(hidden_states)[0], expected["prefill"][4:])
 
 
+def test_snapshots_inside_a_pass_do_not_keep_all_of_its_hidden_states():
+    engine, asked = qn.load("demo", dtype="float32"), [user("the red cat " * 150)]
+    before = active_bytes()
+    reply = engine.chat(asked, max_tokens=1)
+    hidden_states = reply.usage.prompt_tokens * engine.model.config.hidden_size * 4
+    assert active_bytes() - before < engine.snapshot_bytes + hidden_states / 2
+
+
 def test_a_new_turn_is_one_pass():
     engine, cold = spied("demo"), spied("demo", speculate=False)
     messages = []
@@ -321,3 +330,21 @@ def test_a_new_turn_is_one_pass():
     assert reply.usage.cached_tokens > 20
     edited = chat_like_cold(engine, cold, [*messages[:-2], user("What are you?")])
     assert edited.usage.cached_tokens > reply.usage.cached_tokens
+
+
+def test_the_state_is_folded_once_a_block_and_again_only_after_a_stop(demo, monkeypatch):
+    engine, asked = (
+        qn.load("demo", dtype="float32", speculate=3),
+        [user("Repeat: big red cat on a mat")],
+    )
+    options, folds, fold = {"temperature": 0, "thinking": False}, [], engine.model.stack.fold
+    tokens = demo.chat(asked, **options).tokens
+    monkeypatch.setattr(
+        engine.model.stack, "fold", lambda *x: folds.append(x[1].item()) or fold(*x)
+    )
+    engine.speculator.drafters = lambda prompt: [Knowing(tokens)]
+    stop = engine.tokenizer.decode(tokens[4:6])
+    engine.chat(asked, max_tokens=1, **options)
+    folds.clear()
+    assert engine.chat(asked, stop=stop, **options).tokens == tokens[:6]
+    assert folds == [4, 4, 2]
