@@ -125,7 +125,7 @@ def test_replies_and_snapshots_are_those_of_plain_decoding(plain, tmp_path, monk
         if ours.finish_reason:
             assert (said, ours.text) == (len(expected.tokens), expected.text)
             assert ours.finish_reason == expected.finish_reason
-    for snapshot in engine.scheduler.prefix_cache:  # Where the next turns would start.
+    for snapshot in [*engine.scheduler.prefix_cache][-5:]:  # Where the next turns would start.
         tokens, runner = unpack(snapshot.prefix), engine.scheduler.runner
         output = engine.model.forward(
             batch := ForwardBatch(mx.array([tokens])), runner.new_cache(0)

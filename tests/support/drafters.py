@@ -6,6 +6,8 @@ import zlib
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from mlx_qnext.checkpoint.block_draft.folder import draft_tensors
+from mlx_qnext.checkpoint.draft_config import parse_draft_config
 from tests.support import tiny
 from tests.support.paths import DATA
 
@@ -104,5 +106,17 @@ def write(folder, name, changes=None):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIGS[name] | (changes or {})))
     tensors = {key: random_tensor(key, shape) for key, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_for_tiny(folder, name):
+    """One of `CONFIGS` in z-lab's format, resized for the hybrids of `tiny`."""
+    own = CONFIGS[name]["dflash_config"] | {"mask_token_id": tiny.VOCAB - 1}
+    settings = CONFIGS[name] | {"vocab_size": tiny.VOCAB, "hidden_size": 64, "dflash_config": own}
+    table = draft_tensors(parse_draft_config(settings))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(settings))
+    tensors = {key: random_tensor(key, spec.shape) for key, spec in table.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
