@@ -20,6 +20,7 @@ from mlx_qnext.checkpoint.hub_cache import (
     small_names,
 )
 from mlx_qnext.checkpoint.hub_requests import HubError, ask
+from mlx_qnext.checkpoint.names import full_name, spelling_hint
 from mlx_qnext.checkpoint.tensors import weight_names
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path
@@ -115,15 +116,15 @@ class HubModel:
 
 
 def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
-    """The folder of a path, of `demo`, or of a hub name, which is downloaded if need be.
+    """The folder of a path, of `demo`, of a conversion, or of a hub name, downloaded if need be.
 
     `role` is the option that named it. A download that cannot have that role is refused.
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
         raise QNextError(f"Name a model folder, a Hugging Face model or 'demo', not {model!r}.")
-    path = user_path(model)
-    if model == DEMO and not (path / "config.json").exists():
+    if model == DEMO and not Path(DEMO, "config.json").exists():
         return DEMO_FOLDER
+    path = user_path(model := full_name(model) if isinstance(model, str) else model)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         if not os.path.exists(path / "config.json"):  # noqa: PTH110
             inside = [*glob.glob("*", root_dir=path), *glob.glob("*/*", root_dir=path)]  # noqa: PTH207
@@ -145,8 +146,8 @@ def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
             f"{preflight.GGUF_REMEDY} A branch or a commit goes after an @."
         )
     raise QNextError(
-        f"There is no folder {path}. Name a model folder, a Hugging Face model such as "
-        "Qwen/Qwen3.5-4B, or 'demo'."
+        f"There is no folder {path}.{spelling_hint(str(path))} Name a model folder, a short name "
+        "such as qwen3.5-4b, a Hugging Face model such as Qwen/Qwen3.5-4B, or 'demo'."
     )
 
 

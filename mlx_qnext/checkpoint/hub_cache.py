@@ -7,13 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.draft_config import is_drafter
+from mlx_qnext.checkpoint.names import full_name
 from mlx_qnext.checkpoint.preflight import is_mtp_head
 from mlx_qnext.checkpoint.tensors import indexed_names, weight_files, weight_names
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import read_json
+
+if TYPE_CHECKING:
+    from huggingface_hub import HFCacheInfo
 
 _PART = r"\w[\w.+-]*"
 _FOLDER = r"\w[^/@:]*"
@@ -34,8 +39,8 @@ class HubName:
 
     @classmethod
     def parse(cls, model: object) -> "HubName | None":
-        """None unless `model` has that form, and is not meant as a path on this disk."""
-        if not (isinstance(model, str) and (match := _NAME.fullmatch(model))):
+        """None unless `model` has that form or is a short name, and is not meant as a path."""
+        if not (isinstance(model, str) and (match := _NAME.fullmatch(full_name(model)))):
             return None
         # A mistyped name inside an existing `models/qwen` is not a repository's subfolder.
         if os.path.lexists(model) or (match[2] and os.path.lexists(match[1])):
@@ -95,14 +100,18 @@ def cached_copy(name: HubName) -> CachedCopy | None:
     return None
 
 
-def cached_names() -> list[str]:
-    """The models in the cache, most recently changed first."""
+def scan_cache() -> "HFCacheInfo | None":
     from huggingface_hub import CacheNotFound, constants, scan_cache_dir
 
     try:
-        repositories = scan_cache_dir(constants.HF_HUB_CACHE).repos
+        return scan_cache_dir(constants.HF_HUB_CACHE)
     except (CacheNotFound, OSError, ValueError):
-        return []
+        return None
+
+
+def cached_names() -> list[str]:
+    """The models in the cache, most recently changed first."""
+    repositories = cache.repos if (cache := scan_cache()) else ()
     names = (
         str(Path(repository.repo_id, file.file_path.parent.relative_to(revision.snapshot_path)))
         for repository in sorted(repositories, key=lambda x: (-x.last_modified, x.repo_id))

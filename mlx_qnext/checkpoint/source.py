@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlx_qnext.checkpoint.config import Settings, read_config
 from mlx_qnext.checkpoint.hub import Role, locate
+from mlx_qnext.checkpoint.names import full_name
 from mlx_qnext.checkpoint.preflight import refuse_drafter
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored, weight_files
 from mlx_qnext.errors import ModelError
@@ -29,6 +30,7 @@ class Source:
         settings = read_config(folder := locate(model, role))
         if role == "model":
             refuse_drafter(model, settings)
+        model = full_name(model) if isinstance(model, str) else model
         name = str(folder.resolve() if folder == user_path(model) else model)
         stamps = {file: _stamp(file) for file in weight_files(folder.resolve())}
         return cls(name, folder.absolute(), settings, partial(_reopen, folder.resolve(), stamps))

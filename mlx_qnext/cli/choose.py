@@ -14,6 +14,7 @@ from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.hub_cache import cached_names
 from mlx_qnext.checkpoint.mtp import NoMtpHead, published_mtp, separate_mtp, stored_mtp
+from mlx_qnext.checkpoint.names import conversion_names, full_name, library_folder, short_name
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.loading import NativePlan, open_model
@@ -39,20 +40,20 @@ SUGGESTIONS = {
 def choose_model(or_demo: bool = True) -> str:
     with suppress(OSError):
         last = os.fsdecode((state_folder() / _LAST_MODEL).read_bytes()).rstrip("\r\n")
-        if _is_qwen(Path(last) if Path(last).is_absolute() else hub.cached_folder(last)):
-            note(f"Using {last}, which you used last.")
-            return last
-    for name in cached_names():
+        if _is_qwen(_local_folder(last)):
+            note(f"Using {short_name(last)}, which you used last.")
+            return short_name(last)
+    for name in (*(str(library_folder() / x) for x in conversion_names()), *cached_names()):
         with suppress(QNextError):  # A model that cannot be opened is passed over.
-            if (folder := hub.cached_folder(name)) and _is_qwen(folder):
+            if (folder := _local_folder(name)) and _is_qwen(folder):
                 context = open_model(folder, ModelOptions()).memory.longest_context
                 if context >= USEFUL_CONTEXT:
-                    note(f"Using {name}, which is already downloaded.")
-                    return name
-    name = suggestion(machine_memory() if gpu_backend() else 0)
+                    note(f"Using {short_name(name)}, which is already downloaded.")
+                    return short_name(name)
+    name = short_name(suggestion(machine_memory() if gpu_backend() else 0))
     try:
         if not sys.stdin.isatty():
-            note(f"No Qwen model is downloaded. `mlx-qnext chat {name}` fetches one.")
+            note(f"No Qwen model is downloaded. `mlx-qnext pull {name}` fetches one.")
         elif _agrees(f"Download {name} ({hub.download_size(name) / 1e9:.1f} GB)?"):
             hub.locate(name)
             return name
@@ -66,7 +67,7 @@ def choose_model(or_demo: bool = True) -> str:
 
 def missing_mtp(model: str, may_ask: bool) -> str | None:
     """The published MTP head for a model that has none, if it is cached or the user wants it."""
-    folder, name = hub.locate(model), published_mtp(model)
+    folder, name = hub.locate(model), published_mtp(full_name(model))
     if name is None or not _is_qwen(folder):
         return None
     checkpoint = open_checkpoint(settings := read_config(folder), open_stored(folder))
@@ -114,6 +115,7 @@ def suggestion(budget: int) -> str:
 def remember(name: str) -> None:
     folder = hub.locate(name)
     if folder != hub.DEMO_FOLDER and _is_qwen(folder):
+        name = full_name(name)
         name = str(folder.resolve()) if user_path(name).is_dir() else name
         with suppress(OSError):  # The chat still works if the home folder is read-only.
             state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -122,6 +124,10 @@ def remember(name: str) -> None:
 
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mlx-qnext")
+
+
+def _local_folder(name: str) -> Path | None:
+    return Path(name) if Path(name).is_absolute() else hub.cached_folder(name)
 
 
 def _is_qwen(folder: Path | None) -> bool:
