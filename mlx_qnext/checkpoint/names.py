@@ -1,11 +1,11 @@
 """The names that are neither a path nor a repository: short names, and those of conversions."""
 
 import os
+import re
 from difflib import get_close_matches
 from pathlib import Path
 
-from mlx_qnext.checkpoint.block_draft.published import release_of
-
+_RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|-coder-next)")
 # mlx-community's 4-bit conversion of each release.
 SHORT_NAMES = {
     "qwen3.8-27b": "mlx-community/Qwen3.8-27B-4bit",
@@ -22,8 +22,12 @@ SHORT_NAMES = {
     "qwen3-next-80b": "mlx-community/Qwen3-Next-80B-A3B-Instruct-4bit",
     "qwen3-coder-next": "mlx-community/Qwen3-Coder-Next-4bit",
 }
-# A name may also keep the count of active parameters, as in qwen3.6-35b-a3b.
-_SPELLINGS = SHORT_NAMES | {release_of(x) or name: x for name, x in SHORT_NAMES.items()}
+
+
+def release_of(name: str) -> str | None:
+    """The Qwen release in the last part of a model's or a drafter's name, in lower case."""
+    match = _RELEASE.search(Path(name).name.lower())
+    return match[0] if match else None
 
 
 def library_folder() -> Path:
@@ -49,7 +53,9 @@ def full_name(model: str) -> str:
         return model
     if model in conversion_names():
         return str(library_folder() / model)
-    return _SPELLINGS.get(model.lower().replace(":", "-"), model)  # Ollama's are qwen3.5:4b.
+    # Ollama writes qwen3.6:35b, and Qwen writes Qwen3.6-35B-A3B.
+    spelling = model.lower().replace(":", "-")
+    return next((x for name, x in SHORT_NAMES.items() if spelling in (name, release_of(x))), model)
 
 
 def short_name(model: str) -> str:

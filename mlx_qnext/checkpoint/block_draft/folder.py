@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.block_draft.published import published_drafter, release_of
+from mlx_qnext.checkpoint.block_draft.published import published_drafter
 from mlx_qnext.checkpoint.draft_config import QWEN3, naming_drafter, parse_draft_config
+from mlx_qnext.checkpoint.names import release_of
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import Stored
 from mlx_qnext.checkpoint.tensors import StoredTensors

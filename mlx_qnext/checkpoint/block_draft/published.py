@@ -1,9 +1,7 @@
 """Which block drafter is published for which model."""
 
-import re
-from pathlib import PurePath
+from mlx_qnext.checkpoint.names import release_of
 
-_RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|-coder-next)")
 # DFlash 2 where there is one, since more of its drafts are accepted.
 PUBLISHED = {
     "qwen3.8-27b": "z-lab/Qwen3.8-27B-DFlash2",
@@ -17,12 +15,6 @@ PUBLISHED = {
     "qwen3.5-397b-a17b": "z-lab/Qwen3.5-397B-A17B-DFlash",
     "qwen3-coder-next": "z-lab/Qwen3-Coder-Next-DFlash",
 }
-
-
-def release_of(name: str) -> str | None:
-    """The Qwen release in the last part of a model's or a drafter's name, in lower case."""
-    match = _RELEASE.search(PurePath(name).name.lower())
-    return match[0] if match else None
 
 
 def published_drafter(model: str) -> str | None:
