@@ -29,21 +29,22 @@ class FixedEntry:
 
 @dataclass(frozen=True)
 class AppendEntry:
-    """A buffer for each row that gains [heads, dim] with every token, such as keys and values."""
+    """A buffer for each row that gains [heads, dim] every `stride` tokens, such as the keys."""
 
     heads: int
     dim: int
     dtype: mx.Dtype
     quant: QuantConfig | None = None
+    stride: int = 1
 
     @property
     def bytes_per_token(self) -> int:
         size, quant = self.dtype.size, self.quant
         element = quant["bits"] / 8 + 2 * size / quant["group_size"] if quant else size
-        return int(self.heads * self.dim * element)
+        return math.ceil(self.heads * self.dim * element / self.stride)
 
     def empty(self, capacity: int) -> KVCache:
-        return KVCache.empty(self.heads, self.dim, self.dtype, capacity, self.quant)
+        return KVCache.empty(self.heads, self.dim, self.dtype, capacity, self.quant, self.stride)
 
 
 CacheLayout = Mapping[str, FixedEntry | AppendEntry]
@@ -175,10 +176,11 @@ class ModelCache:
 
 def export_caches(caches: Sequence[ModelCache]) -> dict[str, Any]:
     """One-row caches along one sequence. They share each buffer, which is stored once."""
-    buffers = {}
+    buffers: dict[str, dict[str, Any]] = {}
     for name in caches[0].appended:
         longest = max((cache.appended[name][0] for cache in caches), key=lambda kv: kv.length)
         buffers[name] = {"arrays": longest.filled(), "quant": longest.buffer.quant}
+        buffers[name] |= {"stride": longest.buffer.stride} if longest.buffer.stride > 1 else {}
     each = [
         {
             "length": cache.lengths[0],
