@@ -113,7 +113,7 @@ class LoadFlags(dict[str, Any]):
             self._load_split(model)
 
     def _load_split(self, model: str) -> DirectEngine:
-        drafting = ("draft", "draft_depth", "mtp", "speculate")
+        drafting = ("draft", "draft_depth", "mtp", "speculate", "prompt_cache", "prompt_cache_size")
         options = {name: x for name, x in self.items() if name not in drafting}
         if (engine := load_split(model, **options)) is None:
             raise typer.Exit

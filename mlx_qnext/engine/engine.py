@@ -8,11 +8,13 @@ from collections.abc import Sequence as Items
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import mlx.core as mx
 
 from mlx_qnext.engine import sessions
+from mlx_qnext.engine.disk_cache import open_disk_cache
 from mlx_qnext.engine.loading import LoadedModel, build, plan_load, settle_memory
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import (
@@ -52,8 +54,10 @@ class DirectEngine:
         model, tokenizer, template = loaded.runner.model, loaded.tokenizer, loaded.template
         self.tokenizer = tokenizer
         self.experts = loaded.experts  # Their cache, if they are offloaded.
+        self.has_vision_tower = loaded.multimodal is not None
+        shares_budget, disk = loaded.options.memory is None, open_disk_cache(loaded)
         self.scheduler = Scheduler(
-            loaded.runner, loaded.memory, loaded.options.memory is None, loaded.multimodal
+            loaded.runner, loaded.memory, shares_budget, loaded.multimodal, disk
         )
         stop_tokens = loaded.defaults.stop_tokens | tokenizer.stop_tokens
         sizes = model.vocab_size, model.context_length
@@ -99,6 +103,11 @@ class DirectEngine:
     def snapshot_bytes(self) -> int:
         """The size of the prefix cache."""
         return self.scheduler.prefix_cache.nbytes
+
+    @property
+    def prompt_cache(self) -> Path | None:
+        """The folder of the prefix cache on disk, if one is in use."""
+        return self.scheduler.disk.folder if self.scheduler.disk else None
 
     def chat(self, messages: Messages, **options: Any) -> Reply:
         """The reply to a conversation. Takes the options of `stream`."""
@@ -192,8 +201,10 @@ class DirectEngine:
             ]
 
     def clear_snapshots(self) -> None:
-        """Empty the prefix cache, so that the next prompt is prefilled from its start."""
+        """Empty this model's prefix cache, on disk too, so that the next prompt runs whole."""
         with self._locked():
+            if self.scheduler.disk:
+                self.scheduler.disk.clear()
             self.scheduler.prefix_cache.clear()
             self._inputs.template.token_cache.clear()
             mx.clear_cache()
@@ -326,7 +337,8 @@ def load(model: PathLike, **options: Any) -> DirectEngine:
     the weights resident on a Mac. `speculate` is True for an adaptive draft length, or a fixed
     one, and `mtp` names an MTP head to use in place of the checkpoint's. `draft` names a DFlash,
     DFlash 2 or DSpark drafter to use in place of any head. `adapter` names a LoRA adapter from
-    mlx-lm or PEFT.
+    mlx-lm or PEFT. `prompt_cache` names a folder in which the prefix cache outlasts the process,
+    within `prompt_cache_size`.
     """
     with explaining_watchdog():
         return DirectEngine(build(plan_load(model, LoadOptions(**options))))

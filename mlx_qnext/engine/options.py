@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ import mlx.core as mx
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.text.template import REASONING_EFFORTS
+from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import checked_number, parse_size
 
 DEFAULT_CHUNK = 2048
@@ -119,9 +121,20 @@ class LoadOptions(ModelOptions):
     draft: PathLike | None = option(
         None, str, "A folder or name with a DFlash, DFlash 2 or DSpark drafter, or off."
     )
+    prompt_cache: PathLike | None = option(
+        None, str, "A folder in which prompts outlast a restart, or off.", metavar="DIR|off"
+    )
+    prompt_cache_size: int | str = option("10GB", str, "The most that this folder may hold.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        parse_size("prompt_cache_size", self.prompt_cache_size)
+        folder = self.prompt_cache
+        is_path = isinstance(folder, str | os.PathLike) and folder != "" and "\0" not in str(folder)
+        if folder is not None and not is_path:
+            raise QNextError(f"prompt_cache must be a folder or 'off', not {folder!r}.")
+        if self.prompt_folder and os.path.isfile(self.prompt_folder):  # noqa: PTH113
+            raise QNextError(f"prompt_cache names the file {folder}. Name a folder, or 'off'.")
         if self.draft_length == 0 and self.mtp is not None:
             raise QNextError(
                 "An MTP head is of use only in speculation. Leave out mtp, or speculate."
@@ -132,6 +145,13 @@ class LoadOptions(ModelOptions):
             )
         if self.drafter is not None and self.mtp is not None:
             raise QNextError("A drafter takes the MTP head's place. Leave out draft or mtp.")
+
+    @property
+    def prompt_folder(self) -> Path | None:
+        """Where the prefix cache is kept on disk, if it is."""
+        if self.prompt_cache is None or self.prompt_cache == "off":
+            return None
+        return user_path(self.prompt_cache).absolute()
 
     @property
     def drafter(self) -> PathLike | None:

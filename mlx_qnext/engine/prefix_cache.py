@@ -18,6 +18,7 @@ from mlx_qnext.engine.memory import KEPT_SNAPSHOTS, MAX_SPARES, SPARE_SHARE, Mem
 from mlx_qnext.model.interface import Cache
 from mlx_qnext.model.kv_cache import MAX_GROWTH, round_up
 
+TOKEN_BYTES = array("i").itemsize  # Once packed.
 _MAX_SNAPSHOTS = 256
 
 
@@ -101,16 +102,22 @@ class PrefixCache:
         self._spares: dict[bytes, Snapshot] = {}
         self._all, self._not_spare = _Tally(), _Tally()
 
+    def get(self, prefix: bytes) -> Snapshot | None:
+        return self._snapshots.get(prefix)
+
+    def along(self, prompt: bytes) -> list[Snapshot]:
+        return [snapshot for snapshot in self if prompt.startswith(snapshot.prefix)]
+
     def longest(self, prompt: bytes) -> Snapshot | None:
         """The longest snapshot from which the prompt's logits can be reached."""
-        along = self._along(prompt)
+        along = self.along(prompt)
         usable = (s for s in along if s.prefix != prompt or s.hidden_state is not None)
         return max(usable, key=lambda snapshot: snapshot.length, default=None)
 
     def touch(self, prompt: bytes, turns: Collection[int] = ()) -> int:
         """Note a request whose turn boundaries are `turns`. -> the stamp for its own snapshots."""
         stamp = next(self._stamps)
-        for snapshot in self._along(prompt):
+        for snapshot in self.along(prompt):
             snapshot.stamp = stamp
             if snapshot.length in turns:
                 self._set_kind(snapshot, Kind.KEY)
@@ -130,7 +137,7 @@ class PrefixCache:
         # A short chat must not inherit the large buffers of a long one.
         largest = size + round_up(MAX_GROWTH + 1) * needs.kv_per_token
         reserved = cache.reserve(total, copy=sum(cache.holdings().values()) > largest)
-        for snapshot in self._along(found.prefix):  # They follow it, so the old buffer can go.
+        for snapshot in self.along(found.prefix):  # They follow it, so the old buffer can go.
             self._remove(snapshot)
             snapshot.cache = snapshot.cache.moved(cache, reserved)
             self._add(snapshot)
@@ -218,9 +225,6 @@ class PrefixCache:
             self._remove(snapshot)
             snapshot.kind = kind
             self._add(snapshot)
-
-    def _along(self, prompt: bytes) -> list[Snapshot]:
-        return [snapshot for snapshot in self if prompt.startswith(snapshot.prefix)]
 
     def _above(self, cache: Cache) -> list[Snapshot]:
         """The longer snapshots that use the same KV buffers."""

@@ -50,7 +50,7 @@ class StateStore:
             FORMAT_KEY: STATE_FORMAT,
             "identity": self._identity(tokens),
             "drafter": runner.draft_model and runner.draft_model.identity(),
-            "session": session.to_json(),
+            "session": mx.array(memoryview(session.to_json().encode())),  # Too large for a header.
             "tokens": mx.array(tokens, mx.int32),
             "caches": runner.model.export_caches([each.cache for each in kept]) if kept else None,
             "hidden_state": kept[-1].hidden_state if kept else None,

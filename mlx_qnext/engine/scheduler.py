@@ -3,17 +3,23 @@
 Every sequence that holds a cache is in `running`, and leaves it only through `_release`.
 """
 
+import atexit
 import logging
+import math
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
 from mlx_qnext.engine import process
+from mlx_qnext.engine.disk_cache import DiskCache
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.multimodal import MultimodalProcessor
 from mlx_qnext.engine.prefix_cache import Kind, PrefixCache, Room, Snapshot, pack
@@ -25,7 +31,12 @@ DEFAULT_BATCH, LARGEST_BATCH = 16, 64
 _SHARED_CHUNK = 512  # The most prompt tokens in a pass that keeps other replies waiting.
 _TOKENS_PER_STEP = 64  # Each time this many tokens are prefilled, the others get a decode step.
 _HEADROOM = 1024  # Tokens of reply for which there must be memory before a sequence joins.
+_EXIT_SECONDS = 10  # At exit, how long to wait for another thread's step before saving prompts.
 _CLOSED = "The engine is closed. Load the model again."
+_FORKED = (
+    "This engine was loaded before the process forked, and MLX's threads do not survive that. "
+    "Start processes with multiprocessing's 'spawn' method, and load the model in each."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +50,7 @@ class Scheduler:
         plan: MemoryPlan,
         shares_budget: bool = False,
         multimodal: MultimodalProcessor | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         self.plan, self._shares_budget, self._multimodal = plan, shares_budget, multimodal
         self._account = process.MemoryAccount(plan.footprint.weights)
@@ -53,6 +65,11 @@ class Scheduler:
         self._deferred: Callable[[], None] | None = None
         self._return_stream = weakref.finalize(self, process.return_stream, self._stream)
         self._steps_owed = self._chunks = 0
+        self._process, self.disk = os.getpid(), disk
+        if disk:
+            weakref.finalize(self, disk.writer.stop).atexit = False
+            self._at_exit = partial(_close_disk_at_exit, weakref.ref(self))
+            atexit.register(self._at_exit)
 
     @property
     def is_closed(self) -> bool:
@@ -63,6 +80,7 @@ class Scheduler:
         return self.require_open()
 
     def require_open(self) -> ModelRunner:
+        self._require_same_process()
         if self._runner is None:
             raise QNextError(_CLOSED)
         return self._runner
@@ -76,6 +94,7 @@ class Scheduler:
     @contextmanager
     def lock(self, timeout: float = -1) -> Iterator[bool]:
         """Sole use of the model and its caches. Yields False if the `timeout` passed first."""
+        self._require_same_process()
         if not self._lock.acquire(timeout=timeout):
             yield False
             return
@@ -122,6 +141,8 @@ class Scheduler:
                 self._decode(decoding)
         finally:
             self.sweep()
+            if active and self.disk:
+                self.disk.writer.note_busy()
         return bool(active)
 
     def sweep(self) -> None:
@@ -135,12 +156,43 @@ class Scheduler:
     def close(self) -> None:
         if self._runner:
             self._runner = None
-            self.sweep()
-            self.prefix_cache.clear()
-            if self._multimodal:
-                self._multimodal.loaded = None
-            mx.synchronize()
-            self._return_stream()
+            try:
+                self.sweep()
+                self._close_disk()
+            finally:  # Saving takes long enough to be interrupted.
+                self.prefix_cache.clear()
+                if self._multimodal:
+                    self._multimodal.loaded = None
+                mx.synchronize()
+                self._return_stream()
+
+    def flush(self) -> None:
+        """Write the snapshots that were waiting for an idle moment to disk."""
+        if self.disk:
+            with self.disk.writer.warning():
+                self.disk.flush(self.prefix_cache)
+
+    def _close_disk(self) -> None:
+        if disk := self.disk:
+            atexit.unregister(self._at_exit)
+            try:
+                self.flush()
+            finally:
+                self.disk = None
+                disk.writer.stop()
+            disk.writer.join()
+
+    def _save_while_idle(self) -> None:
+        """Called on the writer's thread. It holds the lock only to copy, and not to write."""
+        with self.lock(0) as is_held:
+            if is_held and (disk := self.disk) and disk.writer.is_idle:
+                self.sweep()
+                if not disk.save_more(self.prefix_cache):
+                    disk.writer.call_when_idle(None)
+
+    def _require_same_process(self) -> None:
+        if os.getpid() != self._process:
+            raise QNextError(_FORKED)
 
     @property
     def _tower_bytes(self) -> int:
@@ -157,6 +209,9 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         if sequence.batch:
             self.prefix_cache.recount(sequence.batch)
+            if self.disk:
+                self.disk.note_request(pack(sequence.tokens), sequence.turns, len(sequence.prompt))
+                self.disk.writer.call_when_idle(self._save_while_idle)
         sequence.release()
 
     def _admit(self) -> None:
@@ -211,6 +266,8 @@ class Scheduler:
     def _resume(self, sequence: Sequence) -> mx.array | None:
         """Start from the prefix cache. -> the last hidden state, if the whole prompt was there."""
         tokens, cache = pack(sequence.tokens), self.prefix_cache
+        if self.disk and (sequence.reply or not sequence.scores_prompt):
+            self._read_from_disk(self.disk, sequence, tokens)
         sequence.stamp, found = cache.touch(tokens, sequence.turns), cache.longest(tokens)
         if not sequence.reply:
             found = None if sequence.scores_prompt else found  # It has no logits for its tokens.
@@ -220,6 +277,18 @@ class Scheduler:
         sequence.cache = cache.resume(found, total, room) if found else self.runner.new_cache(total)
         cache.make_room(room, sequence.cache)
         return found.hidden_state if found and found.prefix == tokens else None
+
+    def _read_from_disk(self, disk: DiskCache, sequence: Sequence, tokens: bytes) -> None:
+        """Bring the disk's snapshot into the prefix cache, if that has none nearly as long."""
+
+        def new_cache() -> Any:
+            spare = self._room(sequence, sequence.chunk).spare
+            self.prefix_cache.evict(math.inf, spare - self.plan.footprint.fixed_state)
+            return self.runner.new_cache(sequence.length + 1)
+
+        cached = getattr(self.prefix_cache.longest(tokens), "length", 0)
+        if snapshot := disk.read(tokens, cached, new_cache):
+            self.prefix_cache.insert(snapshot)
 
     def _run_chunk(self, sequence: Sequence, most: int) -> mx.array | None:
         """Every chunk leaves a snapshot, so a prefill that is cancelled can go on from there."""
@@ -238,7 +307,7 @@ class Scheduler:
         is_tail = hidden_state is not None and turns and sequence.computed > turns[-1]
         for cache in at_turns:
             prefix = pack(sequence.tokens[: cache.lengths[0]])
-            self.prefix_cache.insert(Snapshot(prefix, cache, Kind.KEY, None, sequence.stamp))
+            self._insert(Snapshot(prefix, cache, Kind.KEY, None, sequence.stamp))
         self._snapshot(sequence, Kind.TAIL if is_tail else Kind.KEY, sequence.chunk, hidden_state)
         return hidden_state
 
@@ -246,8 +315,14 @@ class Scheduler:
         self, sequence: Sequence, kind: Kind, chunk: int, hidden_state: mx.array | None = None
     ) -> None:
         prefix, cache = pack(sequence.tokens[: sequence.computed]), sequence.cache
-        self.prefix_cache.insert(Snapshot(prefix, cache, kind, hidden_state, sequence.stamp))
+        self._insert(Snapshot(prefix, cache, kind, hidden_state, sequence.stamp))
         self.prefix_cache.make_room(self._room(sequence, chunk), cache)
+
+    def _insert(self, snapshot: Snapshot) -> None:
+        self.prefix_cache.insert(snapshot)
+        if self.disk and snapshot.kind == Kind.KEY:
+            with self.disk.writer.warning():
+                self.disk.save_segments(snapshot)
 
     def _decode(self, decoding: list[Sequence]) -> None:
         periods = [len(sequence.reply) // UPKEEP_EVERY for sequence in decoding]
@@ -298,3 +373,11 @@ class Scheduler:
         sequence.end(last)
         if self.runner.speculator and len(self.running) == 1:
             self.runner.speculator.policy.save()
+
+
+def _close_disk_at_exit(reference: weakref.ref[Scheduler]) -> None:
+    """A program need not close its engine for its prompts to be saved."""
+    if (scheduler := reference()) and scheduler._process == os.getpid():
+        with scheduler.lock(_EXIT_SECONDS) as is_held:
+            if is_held:
+                scheduler._close_disk()

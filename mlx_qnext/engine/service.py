@@ -126,6 +126,7 @@ class Service:
                 request.end(BusyError("The engine has stopped. Start the server again."))
             with engine.scheduler.lock():
                 engine.scheduler.sweep()
+                engine.scheduler.flush()
                 mx.synchronize()
 
     def _step(self, engine: DirectEngine) -> bool:
