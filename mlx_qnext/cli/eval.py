@@ -16,6 +16,7 @@ from mlx_qnext.errors import QNextError
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.util.files import read_user_text
 
+_BYTES_PER_TOKEN = 256  # An upper bound, which saves reading the whole of a huge file.
 _CONTEXT_HELP = f"Tokens per window; {quality.DEFAULT_CONTEXT} if the model allows."
 
 
@@ -31,7 +32,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure perplexity on a text, and what a conversion cost against its source."""
-    if not (content := read_user_text(text)).strip():
+    if not (content := read_user_text(text, max_tokens * _BYTES_PER_TOKEN)).strip():
         raise QNextError(f"{text} is empty. Name a file with some text in it.")
     engine, other = load(model, dtype=dtype, speculate=False), None
     if against is not None:

@@ -79,8 +79,9 @@ def read_session(path: str | os.PathLike[str]) -> tuple[Session, str]:
     try:
         document = json.loads(read_text(file))
     except (QNextError, ValueError, RecursionError) as damage:
-        with suppress(OSError, ValueError, KeyError):
-            session = _parse(json.loads(read_tree(state_file)["session"]), state_file)
+        with suppress(OSError, ValueError, KeyError, RuntimeError):
+            copy = read_tree(state_file)["session"]  # An array of bytes; in older files, text.
+            session = _parse(json.loads(copy if isinstance(copy, str) else bytes(copy)), state_file)
             notice = f"{file} is damaged ({damage}), so the messages are those of its state file."
             return session, notice
         raise QNextError(f"{file} is not a session, or is damaged ({damage}).") from None

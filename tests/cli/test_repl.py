@@ -21,8 +21,9 @@ import mlx_qnext as qn
 from mlx_qnext.cli.repl import library
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
-from mlx_qnext.cli.repl.display import ReplyView, render_markdown
+from mlx_qnext.cli.repl.display import ReplyView
 from mlx_qnext.cli.repl.editor import CommandCompleter
+from mlx_qnext.cli.repl.markdown import render_markdown
 from tests.support import user
 from tests.support.terminal import say
 

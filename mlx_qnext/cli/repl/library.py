@@ -1,5 +1,6 @@
 """Chats on disk: the automatic journal of each, the copies that `/save` names, and exports."""
 
+import json
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from mlx_qnext.cli.repl.conversation import text_of
 from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.sessions import Session, session_files, write_session
 from mlx_qnext.errors import QNextError
+from mlx_qnext.text.messages import Json, function_of
 from mlx_qnext.util.files import write_private
 
 # Saved caches are large, so only this many of the newest unnamed chats keep theirs.
@@ -115,7 +117,16 @@ def _markdown(session: Session) -> str:
         text = text_of(message)
         is_markdown = message["role"] == "assistant" and _is_self_contained(text)
         blocks.append(text if is_markdown else fenced(text))
+        for call in message.get("tool_calls") or ():
+            blocks += ["Tool call:", fenced(_call_text(call))]
     return harmless("\n\n".join(blocks)) + "\n"
+
+
+def _call_text(call: Json) -> str:
+    function = function_of(call)
+    arguments = function.get("arguments") or {}
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return f"{function['name']}({text})"
 
 
 def _is_self_contained(markdown: str) -> bool:
