@@ -3,10 +3,10 @@
 // If BITS is not 0, keys and values are quantized as MLX does it and packed for the cache.
 
 constexpr uint GATES = GATED ? HQ : 0;
-constexpr uint WIDTH = (HQ + GATES + 2 * HKV) * DIM;
 constexpr uint PER_LANE = (DIM + 31) / 32;
 
 const uint tokens = uint(projected_shape[1]);
+const uint width = uint(projected_shape[2]);
 const size_t row = threadgroup_position_in_grid.x;
 const size_t batch = threadgroup_position_in_grid.x / tokens;
 const uint token = threadgroup_position_in_grid.x % tokens;
@@ -16,7 +16,7 @@ const uint lane = thread_index_in_simdgroup;
 const bool is_query = slot < HQ;
 const bool is_value = slot >= HQ + HKV;
 // If GATED, each query head is followed by its output gate.
-const size_t start = row * WIDTH + (is_query ? (GATED ? 2 : 1) * slot : GATES + slot) * DIM;
+const size_t start = row * width + (is_query ? (GATED ? 2 : 1) * slot : GATES + slot) * DIM;
 const size_t stored = (batch * 2 * HKV + (slot - HQ)) * tokens + token;  // Of a key or value.
 const uint gain = is_query ? 0 : DIM;
 

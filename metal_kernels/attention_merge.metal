@@ -63,7 +63,7 @@ if (column < DIM) {
     result += partial[group][column];
   }
   if (GATED) {
-    const size_t gate = (row * 2 * (HQ + HKV) + 2 * head + 1) * DIM + column;
+    const size_t gate = row * uint(projected_shape[2]) + (2 * head + 1) * DIM + column;
     result *= qn_sigmoid(static_cast<float>(projected[gate]));
   }
   attended[(row * HQ + head) * DIM + column] = static_cast<T>(result / total);

@@ -8,6 +8,12 @@ METAL_FUNC float qn_silu(float x) {
   return x * qn_sigmoid(x);
 }
 
+// GatedDeltaNet's output gate.
+template <bool SIGMOID>
+METAL_FUNC float qn_gate(float z) {
+  return SIGMOID ? qn_sigmoid(z) : qn_silu(z);
+}
+
 // Slow heads need log(1 + small) to full precision, and MLX's log1p uses the fast logarithm.
 METAL_FUNC float qn_softplus(float x) {
   const float tail = metal::precise::exp(x > 0.0f ? -x : x);

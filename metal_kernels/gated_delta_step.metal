@@ -158,7 +158,7 @@ for (uint t = simdgroup_index_in_threadgroup; t < tokens; t += THREADS / 32) {
   for (uint i = 0; i < DV / 32; ++i) {
     const uint column = i * 32 + lane;
     gated[((batch * tokens + t) * HV + head) * DV + column] =
-        static_cast<T>(MIXED(t, 2 * DK + column) * scale * gain[column] * qn_silu(z[i]));
+        static_cast<T>(MIXED(t, 2 * DK + column) * scale * gain[column] * qn_gate<SIGMOID>(z[i]));
   }
 }
 #endif

@@ -1,4 +1,4 @@
-// The RMS norm of each head's readout, times silu(z). One SIMD group per token and head.
+// The RMS norm of each head's readout, times its gate. One SIMD group per token and head.
 
 constexpr uint Z = 2 * HK * DK + HV * DV;
 
@@ -20,5 +20,6 @@ const float scale = metal::precise::rsqrt(simd_sum(squares) / float(DV) + EPS);
 for (uint i = 0; i < DV / 32; ++i) {
   const uint column = i * 32 + lane;
   const float z = static_cast<float>(projected[row * WIDTH + Z + head * DV + column]);
-  gated[start + column] = static_cast<T>(values[i] * scale * gain[column] * qn_silu(z));
+  gated[start + column] =
+      static_cast<T>(values[i] * scale * gain[column] * qn_gate<SIGMOID>(z));
 }

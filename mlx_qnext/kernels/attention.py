@@ -1,7 +1,7 @@
 """The work before and after attention: query and key norms, RoPE, and the output gate.
 
 `projected` is [B, T, Hq * (query + gate) + Hkv * key + Hkv * value], each part D wide. Only gated
-attention has the gates.
+attention has the gates. Other columns may follow, such as the indexer's.
 """
 
 from dataclasses import dataclass, replace
@@ -50,24 +50,29 @@ def _template(heads: AttentionHeads, dtype: mx.Dtype) -> dict[str, int | bool | 
 
 def _parts(projected: mx.array, heads: AttentionHeads) -> list[mx.array]:
     """Float32 queries, gates, keys and values, each [B, T, H, D]."""
-    every = projected.astype(mx.float32).reshape(*projected.shape[:2], -1, heads.dim)
     stride = 2 if heads.gated else 1
     first_key = stride * heads.query_heads
+    own = projected[..., : (first_key + 2 * heads.kv_heads) * heads.dim]
+    every = mx.unflatten(own.astype(mx.float32), -1, (-1, heads.dim))
     paired, keys, values = mx.split(every, [first_key, first_key + heads.kv_heads], axis=2)
     return [paired[:, :, 0::stride], paired[:, :, 1::2], keys, values]
+
+
+def rotated(x: mx.array, angles: mx.array, magnitude: float) -> mx.array:
+    """RoPE on the first features of x [..., D], by angles [..., pairs]."""
+    pairs, cos, sin = angles.shape[-1], magnitude * mx.cos(angles), magnitude * mx.sin(angles)
+    low, high, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return mx.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
 
 def _inputs_reference(
     projected: mx.array, angles: mx.array, layer: AttentionWeights
 ) -> list[mx.array]:
     """angles float32 [B, T, pairs] -> queries [B, Hq, T, D], keys then values [B, 2 Hkv, T, D]."""
-    pairs = angles.shape[-1]
-    cos, sin = (layer.magnitude * f(angles)[:, :, None] for f in (mx.cos, mx.sin))
 
     def rotate(x: mx.array, gain: mx.array) -> mx.array:
         x = mx.fast.rms_norm(x, gain, layer.eps) if layer.heads.normed else x
-        low, high, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
-        return mx.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+        return rotated(x, angles[:, :, None], layer.magnitude)
 
     queries, _, keys, values = _parts(projected, layer.heads)
     queries = rotate(queries, layer.gains[0])

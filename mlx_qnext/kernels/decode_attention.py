@@ -294,7 +294,7 @@ def _merge_launch(
         group_per_row(rows * count * tokens),
         {"means": means, "log_masses": log_masses, "projected": projected},
         {"attended": ((rows, tokens, count * dim), dtype)},
-        {"T": dtype, "HQ": count, "HKV": heads.kv_heads, "DIM": dim, "GATED": heads.gated},
+        {"T": dtype, "HQ": count, "DIM": dim, "GATED": heads.gated},
     )
 
 

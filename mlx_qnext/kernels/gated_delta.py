@@ -58,6 +58,7 @@ class DeltaWeights:
     dt_bias: mx.array
     gain: mx.array
     eps: float
+    sigmoid_gate: bool = False  # The output gate is sigmoid(z), and not silu(z).
 
 
 def _template(heads: DeltaHeads, dtype: mx.Dtype) -> dict[str, int | bool | mx.Dtype]:
@@ -157,7 +158,8 @@ def _norm_reference(readout: mx.array, projected: mx.array, layer: DeltaWeights)
     heads = layer.heads
     z = projected[..., heads.channels : heads.channels + heads.values].astype(mx.float32)
     normed = mx.fast.rms_norm(readout.astype(mx.float32), layer.gain, layer.eps)
-    return [(normed.reshape(z.shape) * silu(z)).astype(readout.dtype)]
+    gate = mx.sigmoid(z) if layer.sigmoid_gate else silu(z)
+    return [(normed.reshape(z.shape) * gate).astype(readout.dtype)]
 
 
 def _norm_launch(readout: mx.array, projected: mx.array, layer: DeltaWeights) -> Launch:
@@ -167,7 +169,8 @@ def _norm_launch(readout: mx.array, projected: mx.array, layer: DeltaWeights) ->
         simd_group_per_head(batch * tokens, value_heads),
         {"readout": readout, "projected": projected, "gain": layer.gain},
         {"gated": ((batch, tokens, layer.heads.values), readout.dtype)},
-        _template(layer.heads, readout.dtype) | {"WIDTH": projected.shape[-1]},
+        _template(layer.heads, readout.dtype)
+        | {"WIDTH": projected.shape[-1], "SIGMOID": layer.sigmoid_gate},
         EPS=layer.eps,
     )
 
@@ -230,6 +233,7 @@ def _step_launch(
         outputs["next_conv_state"] = (conv_state.shape, dtype)
         outputs["next_state"] = (state.shape, mx.float32)
     template = _template(heads, dtype) | {"TAPS": len(layer.taps), "WIDTH": width, "MOST": most}
+    template["SIGMOID"] = layer.sigmoid_gate
     threads = group_per_row(batch * heads.value_heads)
     launch = launch_of("gated_delta_step", threads, inputs, outputs, template, EPS=layer.eps)
     parts = f"#define READS_OUT {counts is None:d}\n#define KEEPS_STATE {keeps_state:d}\n"

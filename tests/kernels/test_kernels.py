@@ -21,6 +21,7 @@ KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - HELPERS
 MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
 DRAFTING = {"dynamic_conv", "select_path", "slide_window"}
 SAMPLING = {"draw", "penalize", "top_tokens"}
+FLASH_NEXT = {"indexer_inputs"}
 STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
@@ -56,7 +57,7 @@ def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     logits, _ = run(model, every_kind_of_pass())
     assert_close(logits, tiny.reference(name)["decode"])
-    hybrid = (KERNELS - MATMULS - DRAFTING - SAMPLING) | {"gated_delta_block"}
+    hybrid = (KERNELS - MATMULS - DRAFTING - SAMPLING - FLASH_NEXT) | {"gated_delta_block"}
     used = hybrid if name in tiny.CONFIGS else PLAIN_KERNELS
     assert set(model.kernels.verified.values()) == used
 

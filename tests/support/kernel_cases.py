@@ -13,6 +13,7 @@ from mlx_qnext.kernels import (
     block_draft,
     decode_attention,
     gated_delta,
+    indexer,
     matmul,
     moe,
     pointwise,
@@ -22,6 +23,7 @@ from mlx_qnext.kernels import sampling as sampling_kernels
 from mlx_qnext.kernels.attention import AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.backend import gpu_runner
 from mlx_qnext.kernels.gated_delta import DeltaHeads, DeltaWeights
+from mlx_qnext.kernels.indexer import IndexerHeads, IndexerWeights
 from mlx_qnext.kernels.moe import Routing
 from mlx_qnext.kernels.packed_kv import quantized
 from mlx_qnext.model.kv_cache import kv_quant
@@ -42,10 +44,11 @@ class Draw:
 
 
 def delta_inputs(draw, rows, tokens, heads, taps=4, scale=1):
-    heads = DeltaHeads(*heads)
+    """A fifth item of `heads` asks for the sigmoid gate."""
+    heads, gate = DeltaHeads(*heads[:4]), heads[4:]
     rate = mx.exp(mx.linspace(-7, 2, heads.value_heads))
     vectors = draw.wide(taps, heads.channels), rate, draw.wide(heads.value_heads)
-    layer = DeltaWeights(heads, *vectors, draw.wide(heads.value_dim), 1e-6)
+    layer = DeltaWeights(heads, *vectors, draw.wide(heads.value_dim), 1e-6, *gate)
     width = heads.channels + heads.values + 2 * heads.value_heads + 6
     conv_state = draw(rows, taps - 1, heads.channels)
     state = draw.wide(rows, heads.value_heads, heads.value_dim, heads.key_dim)
@@ -112,13 +115,21 @@ def attention_inputs(draw, rows, tokens, heads, pairs, bits=None):
     gains = draw.wide(2, heads.dim) if heads.normed else mx.ones((2, heads.dim))
     layer = AttentionWeights(heads, gains, 1e-6, 1.14, kv_quant(bits, heads.dim))
     width = ((1 + heads.gated) * heads.query_heads + 2 * heads.kv_heads) * heads.dim
-    projected = draw(rows, tokens, width, scale=1 if heads.normed else 5)
+    projected = draw(rows, tokens, width + 10, scale=1 if heads.normed else 5)
     return projected, mx.abs(draw.wide(rows, tokens, pairs)) * 1e5, layer
 
 
 def attention_gate(draw, rows, tokens, heads):
     projected, _, layer = attention_inputs(draw, rows, tokens, heads, 1)
     return draw(rows, tokens, heads[0], heads[2]), projected, layer.heads
+
+
+def indexer_inputs(draw, rows, tokens, heads, pairs):
+    heads = IndexerHeads(*heads)
+    layer = IndexerWeights(heads, draw.wide(2, heads.dim), 1e-6, 1.14)
+    projected = draw(rows, tokens, 10 + (heads.heads + 1) * heads.dim)
+    window = draw.wide(rows, heads.block - 1, heads.dim + pairs)
+    return projected, mx.abs(draw.wide(rows, tokens, pairs)) * 1e5, window, layer
 
 
 def route(draw, rows, count, top, normalize):
@@ -205,8 +216,9 @@ def select_path(draw, rows, length, count, rank, vocab=50):
 
 CONTEXTS = [((150,), 5, (6, 1, 256), 3), ((3, 9, 4, 130, 5), 3, (4, 2, 32, False), 35)]
 PACKED_CONTEXTS = [((70,), 1, (8, 1, 256), 2, 8), ((40, 17), 16, (2, 2, 96), 2, 4)]
-REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32), (1, 1, 32, 96)
+REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32, True), (1, 1, 32, 96)
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
+INDEXER, ODD_INDEXER = (4, 128, 4, 512), (5, 16, 3, 2)
 SMALL_EXPERTS = (1, 5, 3, 96, 96, (8, 32, 4, 32))
 _SIZES = [
     (pointwise.ADD_NORM, add_norm, [(2, 5120), (1, 7), (3, 300)]),
@@ -244,6 +256,7 @@ _SIZES = [
         [(2, 3, (6, 2, 256), 32, 8), (1, 2, (3, 1, 96, False, False), 8, 4)],
     ),
     (attention.ATTENTION_GATE, attention_gate, [(1, 2, (24, 4, 256)), (2, 3, (3, 1, 48))]),
+    (indexer.INDEXER_INPUTS, indexer_inputs, [(2, 2, INDEXER, 32), (1, 7, ODD_INDEXER, 1)]),
     (moe.ROUTE_EXPERTS, route, [(5, 512, 10, True), (1, 12, 3, False), (2, 4, 4, True)]),
     (moe.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
     (moe.EXPERTS_GATE_UP, experts_gate_up, [(2, 12, 8, 2048, 32, (4, 64, 8, 64)), SMALL_EXPERTS]),
