@@ -55,6 +55,10 @@ def window_after(seen: mx.array, counts: mx.array, block: int) -> mx.array:
     return mx.take_along_axis(seen, places, axis=1)
 
 
+def _template(heads: IndexerHeads, dtype: mx.Dtype) -> dict[str, int | bool | mx.Dtype]:
+    return {"T": dtype, "HEADS": heads.heads, "DIM": heads.dim, "BLOCK": heads.block}
+
+
 def _inputs_reference(
     projected: mx.array, angles: mx.array, window: mx.array, layer: IndexerWeights
 ) -> list[mx.array]:
@@ -97,8 +101,7 @@ def _inputs_launch(
             "seen": ((batch, heads.block - 1 + tokens, window.shape[2]), mx.float32),
             "next_window": (window.shape, mx.float32),
         },
-        {"T": dtype, "HEADS": heads.heads, "DIM": heads.dim, "BLOCK": heads.block}
-        | {"PAIRS": angles.shape[-1], "WIDTH": width},
+        _template(heads, dtype) | {"PAIRS": angles.shape[-1], "WIDTH": width},
         EPS=layer.eps,
         MAGNITUDE=layer.magnitude,
     )
