@@ -5,6 +5,7 @@ The names are mlx-lm's without their prefix, and experts are stacked. No data is
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mlx_qnext.checkpoint.stored import Stored, half_of_each, stacked
@@ -13,15 +14,20 @@ from mlx_qnext.errors import QNextError
 
 _TEXT_PREFIX = re.compile(r"^(model\.|language_model\.)*")
 _VISION_PREFIX = re.compile(r"^(visual|vision_tower)\.")
+_MTPLX_CONV = (".ple.conv_weight", ".ple.conv1d.weight")
 _ONE_EXPERT = re.compile(r"(.*\.mlp)\.experts\.(\d+)\.(.*)")
 _FUSED_EXPERTS = re.compile(r"(.*)\.experts\.(gate_up_proj|down_proj)(\.weight|\.scales|\.biases)?")
 
 
 @dataclass
 class Parts:
-    """`original` is true if the source had Hugging Face's layout instead of MLX's."""
+    """`original` is true if the source had Hugging Face's layout instead of MLX's.
+
+    Where converters differ in how they store the norms, `norms_are_offsets` finds that out.
+    """
 
     original: bool = False
+    norms_are_offsets: Callable[[], bool] | None = None
     text: StoredTensors = field(default_factory=dict)
     mtp: StoredTensors = field(default_factory=dict)
     vision: StoredTensors = field(default_factory=dict)
@@ -34,7 +40,7 @@ def without_prefix(name: str) -> str:
 def sort_tensors(tensors: StoredTensors) -> Parts:
     parts = Parts()
     for stored_name, tensor in tensors.items():
-        name = without_prefix(stored_name)
+        name = without_prefix(stored_name).replace(*_MTPLX_CONV)
         if name.startswith("mtp."):
             parts.mtp[name.removeprefix("mtp.")] = tensor
         elif _VISION_PREFIX.match(name):

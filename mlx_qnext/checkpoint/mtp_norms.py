@@ -7,8 +7,7 @@ oMLX reports for Qwen3.6's heads. A wrong guess cannot change a reply, but its d
 
 from statistics import fmean
 
-import mlx.core as mx
-
+from mlx_qnext.checkpoint.norms import mean_of
 from mlx_qnext.checkpoint.weights import Weights
 
 # As a gain, a norm's mean is 0.19 to 0.56 above that of the model's norms of its kind.
@@ -48,5 +47,4 @@ def _usual_gain(model: Weights, name: str) -> float:
 
 
 def _mean(weights: Weights, name: str) -> float:
-    with mx.stream(mx.cpu):
-        return float(weights[name].parts[0].rows(0, 1).astype(mx.float32).mean())
+    return mean_of(weights[name].parts[0])

@@ -22,6 +22,8 @@ StoredTensors = dict[str, Stored]
 
 INDEX_FILE = "model.safetensors.index.json"
 MTP_FILE = "mtp.safetensors"
+# An n-gram table in a file of its own: MTPLX's, whose names have the prefix, and mlx-serve's.
+TABLE_FILES, TABLE_PREFIX = ("ngram-table.safetensors", "ngram_table.bin"), "ngram."
 TYPE_NAMES = {
     mx.bfloat16: "BF16",
     mx.float16: "F16",
@@ -59,9 +61,9 @@ def indexed_names(folder: Path) -> list[str]:
 def weight_names(folder: Path, present: Collection[str]) -> list[str]:
     """The files that the index names; if it is absent or stale, every `model*.safetensors`.
 
-    Any separate files of a vision tower and of an MTP head follow those. `present` has the
-    relative paths of the folder's files, on the disk or still on the hub. Only the folder's JSON
-    files are read. A shard that is needed is named even if it is not present.
+    Any separate files of a vision tower, an MTP head and an n-gram table follow those. `present`
+    has the relative paths of the folder's files, on the disk or still on the hub. Only the folder's
+    JSON files are read. A shard that is needed is named even if it is not present.
     """
 
     def found(name: str) -> str:
@@ -83,7 +85,7 @@ def weight_names(folder: Path, present: Collection[str]) -> list[str]:
 
 
 def _sidecar_choices(folder: Path) -> list[list[str]]:
-    """Where a tower's own file may be, and where a head's, starting with what the config says."""
+    """Where a tower's, a head's and a table's own file may be, with the config's choice first."""
     config = read_json(folder / "config.json", optional=True)
 
     def named(section: object, key: str) -> list[str]:
@@ -92,7 +94,7 @@ def _sidecar_choices(folder: Path) -> list[list[str]]:
 
     tower = named(config.get("optiq_vision"), "sidecar")
     head = named(config, "mtp_file") + named(config.get("mlx_lm_extra_tensors"), "mtp_file")
-    return [[*tower, *_TOWER_FILES], [*head, *_HEAD_FILES]]
+    return [[*tower, *_TOWER_FILES], [*head, *_HEAD_FILES], [*TABLE_FILES]]
 
 
 def _inside(name: str) -> str:
@@ -133,6 +135,10 @@ def joined(files: Mapping[str, StoredTensors]) -> StoredTensors:
     for file, held_there in files.items():
         if tensors and "pre_fc_norm_hidden.weight" in held_there:  # A head without its prefix.
             held_there = {f"mtp.{name}": x for name, x in held_there.items()}
+        if file.endswith(TABLE_FILES):
+            held_there = {
+                TABLE_PREFIX + name.removeprefix(TABLE_PREFIX): x for name, x in held_there.items()
+            }
         if all(map(_SIDE_PART.match, held_there)):
             earlier = {name: key for name in tensors if (key := _side_key(name))}
             repeated = {

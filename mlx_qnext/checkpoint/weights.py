@@ -3,9 +3,10 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 import mlx.core as mx
 
@@ -40,6 +41,8 @@ class TensorSpec:
     zero_centred: bool = False  # A norm's gain, which Hugging Face stores as an offset from one.
     offloadable: bool = False  # Routed experts, which may stay on disk.
     keeps_float32: bool = False  # A conversion does not narrow it to the model's type.
+    integer: bool = False  # Constants that are stored as int64.
+    on_disk: bool = False  # A table that is never loaded, and is read a row at a time.
 
 
 Table = dict[str, TensorSpec]
@@ -98,13 +101,43 @@ class Weight:
         return Linear((block.dense() + mx.concatenate([up[n, a:b] @ down[n] for n, a, b in runs]),))
 
 
+@dataclass(frozen=True)
+class ShardedTable:
+    """A matrix in runs of rows. A shard of bytes is FP8. One `scale` multiplies every value."""
+
+    shape: tuple[int, ...]
+    shards: tuple[Weight, ...]
+    scale: Stored | None
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Each shard's first row, and then the number of rows."""
+        return list(accumulate((shard.parts[0].height for shard in self.shards), initial=0))
+
+    @cached_property
+    def factor(self) -> mx.array | None:
+        return self.scale.rows(0, 1) if self.scale else None
+
+    def decode(self, shard: Weight, arrays: Sequence[mx.array]) -> mx.array:
+        """Some rows of each of a shard's parts -> their values."""
+        if arrays[0].dtype == mx.uint8:
+            values = mx.from_fp8(arrays[0], mx.float32)
+        else:
+            values = Linear(tuple(arrays), shard.quant).dense()
+        return values if self.factor is None else values.astype(mx.float32) * self.factor
+
+
 class Weights(dict[str, Weight]):
-    """The tensors that `table` lists. The builder pops each, so that only its merged copy stays."""
+    """The tensors that `table` lists. The builder pops each, so that only its merged copy stays.
+
+    Those that are never loaded are apart from the rest, in `on_disk`.
+    """
 
     def __init__(self, tensors: StoredTensors, table: Table, zero_centred: bool = False) -> None:
         """Empties `tensors`. With `zero_centred`, it adds one to the norms that `table` marks."""
-        super().__init__({name: _take(tensors, name, x, zero_centred) for name, x in table.items()})
-        self.table = table
+        self.table = table = {name: spec for name, spec in table.items() if not spec.on_disk}
+        super().__init__({n: take_weight(tensors, n, x, zero_centred) for n, x in table.items()})
+        self.on_disk: dict[str, ShardedTable] = {}
         self.parameters = sum(math.prod(spec.shape) for spec in table.values())
         # The type that most of the checkpoint's own floating-point values have.
         parts = [part for held in self.values() for part in held.parts]
@@ -149,7 +182,9 @@ def as_gain(zero_centred: Stored) -> Stored:
     return zero_centred.mapped(lambda x: x.astype(mx.float32) + 1)
 
 
-def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: bool) -> Weight:
+def take_weight(
+    tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: bool = False
+) -> Weight:
     if name not in tensors:
         raise Mismatch(f"The checkpoint lacks the tensor {name}")
     stem, shape = name.removesuffix("weight"), spec.shape
@@ -161,7 +196,9 @@ def _take(tensors: StoredTensors, name: str, spec: TensorSpec, zero_centred: boo
             parts += (_row_factors(tensors.pop(stem + suffix), stem, suffix, shape),)
         return Weight(parts, quant)
     tensor = tensors.pop(name)
-    if tensor.dtype not in FLOATS:
+    if spec.integer and tensor.dtype != mx.int64:
+        raise Mismatch(f"The tensor {name} does not hold 64-bit integers")
+    if not spec.integer and tensor.dtype not in FLOATS:
         raise Mismatch(f"The tensor {name} is quantized, and its scales are missing")
     if tensor.shape != shape:
         raise Mismatch(f"The tensor {name} has shape {tensor.shape}, not {shape}")

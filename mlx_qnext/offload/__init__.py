@@ -1,1 +1,1 @@
-"""Expert offloading: routed experts stay on disk, and a bounded cache holds those in use."""
+"""Routed experts and n-gram tables that stay on disk, with bounded caches of what is in use."""

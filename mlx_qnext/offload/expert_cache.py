@@ -75,7 +75,9 @@ class ExpertCache:
                 builder.identity.defer(matrix.name, n, part.shape, part.stored, part.read)
         builder.make_experts = self._make_experts
 
-    def _make_experts(self, builder: Builder, layer: str) -> Experts:
+    def _make_experts(
+        self, builder: Builder, layer: str, router: Projection | None = None
+    ) -> Experts:
         *gate_up, down = self.banks[layer].linears
         in_slots = ResidentExperts(builder.kernels, Projection(tuple(gate_up)), down)
         return partial(self._run, layer, in_slots)
