@@ -23,6 +23,7 @@ from mlx_qnext.bench.measure import (
 from mlx_qnext.bench.memory import longest_prompt, soak, under_budget
 from mlx_qnext.bench.passes import short_forward, verify_costs
 from mlx_qnext.bench.release import against, running_release
+from mlx_qnext.bench.restart import disk_cache
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
 from mlx_qnext.bench.traffic import bytes_per_token
@@ -163,6 +164,7 @@ class _Comparison:
             "batch": lambda: self._batch(plain),
             "turns": lambda: [late_turn(DirectEngine(plain), workload.turns)],
             "kv": lambda: self._kv(plain),
+            "disk": lambda: disk_cache(plain, workload),
         }
         for title in filter(workload.groups.__contains__, groups):
             self.group(title, groups[title])

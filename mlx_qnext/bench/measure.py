@@ -27,7 +27,7 @@ Figures = dict[str, float]
 # Groups of rows. The others are slow, or need memory for the weights twice, so they must be named.
 USUAL_GROUPS = ("decode", "long", "turns", "batch", "verify", "mtp")
 _BLOCK_GROUPS = ("dflash", "dflash-batch", "dflash-long")
-GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv", *_BLOCK_GROUPS)
+GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv", "disk", *_BLOCK_GROUPS)
 
 _WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
 _QUESTION_WORDS, _ANSWER_WORDS = 60, 240
@@ -55,6 +55,7 @@ class Workload:
     baseline: bool = True
     against: str | None = None  # The folder of an earlier release.
     draft: str | None = None  # A block drafter, or the name of its shape.
+    restart_prompt: int = 0  # The chat that the disk group restores.
 
     @property
     def context(self) -> int:

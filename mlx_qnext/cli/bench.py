@@ -21,7 +21,7 @@ REPORT_VERSION = 1
 
 # The defaults on a GPU and on a CPU, for the flags whose default depends on that.
 _PROMPT, _GENERATED, _LONG_PROMPT = (2048, 16), (96, 4), (32768, 0)
-_TURNS, _STREAMS = (50, 0), (8, 0)
+_TURNS, _STREAMS, _RESTART_PROMPT = (50, 0), (8, 0), (15_000, 64)
 _CLIENTS = "1,2,4,8,16,32"
 _MODELS_HELP = f"Models, or shapes to fill with random weights: {', '.join(SHAPES)}."
 _BUDGET_HELP = "Also read experts from disk within this memory; repeatable."
@@ -75,6 +75,17 @@ _ROWS = {
     "turn_cold": "  first token, cold (s)",
     "turn": "  with the prefix cache (s)",
     "turn_share": "  as a share of cold (%)",
+    "restart_tokens": "prompt after a restart (tokens)",
+    "restart_cached": "  of them read from disk",
+    "restart_size": "  the folder's size (GB)",
+    "restart_cold": "  first token, cold (s)",
+    "restart": "  with the prefix cache on disk (s)",
+    "restart_share": "  as a share of cold (%)",
+    "writing_prefill_ratio": "  its prefill while writing, times that without",
+    "writing_decode_quiet": "decode, the disk at rest (tok/s)",
+    "writing_decode": "  while segments are written (tok/s)",
+    "writing_decode_ratio": "  times that at rest",
+    "writing_rate": "  written meanwhile (MB/s)",
     "batch_decode": "decode, {streams} streams in all (tok/s)",
     "batch_gain": "  times one stream",
     "lone_python": "a whole request in Python (tok/s)",
@@ -172,6 +183,9 @@ def bench(
     clients: Annotated[str, typer.Option(help="The numbers of streams to serve.")] = _CLIENTS,
     draft: Annotated[str | None, typer.Option(help=_DRAFT_HELP)] = None,
     layers: Annotated[int, _count("Cut a shape to this many layers.")] = 0,
+    restart_prompt: Annotated[
+        int | None, _count("The chat's tokens in the disk group.", 1, _RESTART_PROMPT)
+    ] = None,
 ) -> None:
     """Measure mlx-qnext and mlx-lm, one after the other, on the same weights."""
     from mlx_qnext.bench.compare import compare  # It imports the server, which is slow.
@@ -189,7 +203,8 @@ def bench(
     if against is not None:
         require_release(against)
     off = {"long": not long_prompt, "turns": not turns, "batch": not streams}
-    off |= dict.fromkeys(set(GROUPS) - {"decode", *off, "forward", "serve", "kv"}, not drafting)
+    plain = {"decode", *off, "forward", "serve", "kv", "disk"}
+    off |= dict.fromkeys(set(GROUPS) - plain, not drafting)
     groups = tuple(group for group in _groups(only) if not off.get(group))
     lengths = prompt, generated, long_prompt, longest_prompt, soak
     workload = replace(
@@ -199,6 +214,7 @@ def bench(
         baseline=baseline,
         against=against,
         draft=draft,
+        restart_prompt=restart_prompt or _RESTART_PROMPT[not gpu_backend()],
     )
     startup = startup and baseline and only is None
     machine, bandwidth = describe_machine(), memory_bandwidth()

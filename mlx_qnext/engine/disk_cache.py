@@ -34,7 +34,7 @@ from mlx_qnext.version import __version__
 STATE_SPACING = 2048  # Tokens between the states that are kept inside a long prompt.
 _STATE_BYTES_PER_TOKEN = 1e6  # A state is worth writing if it saves a token for each of these.
 _READ_SPEEDUP = 64  # Tokens that can be read from disk in the time that one is prefilled.
-_SEGMENT_BYTES, _QUEUED_BYTES = 64e6, 192e6
+SEGMENT_BYTES, _QUEUED_BYTES = 64e6, 192e6
 _MAX_UNSAVED = 64
 _READERS = 8
 
@@ -135,7 +135,7 @@ class DiskCache:
         """Save all that is left, with the last reply, and wait until it is on disk."""
         self.writer.call_when_idle(None)
         latest, self._latest = self._latest, None
-        if latest in self._unsaved:
+        if latest and latest in self._unsaved:
             self._unsaved.remove(latest)
         self._finish(memory)
         if latest:
@@ -210,7 +210,7 @@ class DiskCache:
                 return True
         if not (chain := self._extend_chain(snapshot)):
             return False
-        header, parts = disk_format.state_bytes(snapshot.cache, snapshot.hidden_state)
+        header, parts = disk_format.state_bytes(_cache_of(snapshot), snapshot.hidden_state)
         self._write(name, header | {"segment": [*chain][-1]}, parts, chain)
         return True
 
@@ -232,18 +232,17 @@ class DiskCache:
 
     def _is_worth_saving(self, snapshot: Snapshot, below: int) -> bool:
         """`below` is the length of the nearest shorter state that is kept."""
-        fixed = disk_format.fixed_bytes(snapshot.cache)
-        fits = fixed + disk_format.appended_bytes(snapshot.cache) < self.store.limit
+        fixed = disk_format.fixed_bytes(_cache_of(snapshot))
+        fits = fixed + disk_format.appended_bytes(_cache_of(snapshot)) < self.store.limit
         return fits and fixed <= (snapshot.length - below) * _STATE_BYTES_PER_TOKEN
 
     def _extend_chain(self, snapshot: Snapshot) -> Chain | None:
         """Queue the segments that the snapshot lacks. -> its chain, unless the queue filled up."""
-        chain, lengths = self._longest_chain(snapshot), disk_format.appended_lengths(snapshot.cache)
-        total, size = snapshot.length, disk_format.appended_bytes(snapshot.cache)
-        most = max(int(_SEGMENT_BYTES * total / max(size, 1)), 1)
-        parent, last = next(
-            reversed(chain.items()), (None, Segment(None, 0, [0] * len(lengths), None))
-        )
+        source, total, chain = _cache_of(snapshot), snapshot.length, self._longest_chain(snapshot)
+        lengths = disk_format.appended_lengths(source)
+        most = max(int(SEGMENT_BYTES * total / max(disk_format.appended_bytes(source), 1)), 1)
+        parent = next(reversed(chain), None)
+        last = chain[parent] if parent else Segment(None, 0, [0] * len(lengths), None)
         while (last.stop, last.lengths) != (total, lengths):
             if self.writer.queued_bytes >= _QUEUED_BYTES:
                 return None
@@ -251,7 +250,7 @@ class DiskCache:
             # In proportion, so that no row depends on a token past `stop`.
             ends = [max(x * stop // total, y) for x, y in zip(lengths, last.lengths, strict=True)]
             prefix = snapshot.prefix[: stop * TOKEN_BYTES]
-            rows = disk_format.segment_bytes(snapshot.cache, last.lengths, ends)
+            rows = disk_format.segment_bytes(source, last.lengths, ends)
             last = Segment(parent, stop, ends, self._tower_of(prefix))
             parent = f"{self._stem(prefix)}-{_hash(asdict(last))}.kv"
             self._write(parent, asdict(last), [rows], chain)
@@ -259,7 +258,7 @@ class DiskCache:
         return chain
 
     def _longest_chain(self, snapshot: Snapshot) -> Chain:
-        lengths = disk_format.appended_lengths(snapshot.cache)
+        lengths = disk_format.appended_lengths(_cache_of(snapshot))
         for length, name in reversed(self._along(snapshot.prefix, ".kv")):
             with suppress(UnreadableFile):
                 last = (chain := self._chain(name))[name]
@@ -312,6 +311,11 @@ class DiskCache:
 
     def _tower_of(self, prefix: bytes) -> str | None:
         return self._tower() if np.frombuffer(prefix, np.intc).min() < 0 else None
+
+
+def _cache_of(snapshot: Snapshot) -> ModelCache:
+    assert isinstance(snapshot.cache, ModelCache)  # `open_disk_cache` refuses any other.
+    return snapshot.cache
 
 
 def _length(name: str) -> int:

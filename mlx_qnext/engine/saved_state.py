@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_qnext.engine.migrations import upgrade
 from mlx_qnext.engine.multimodal import MultimodalProcessor
@@ -46,11 +47,12 @@ class StateStore:
         require_replaceable(file)
         write_session(file, session)
         tokens = unpack(kept[-1].prefix) if kept else []
+        text = np.frombuffer(session.to_json().encode(), np.uint8)
         tree = {
             FORMAT_KEY: STATE_FORMAT,
             "identity": self._identity(tokens),
             "drafter": runner.draft_model and runner.draft_model.identity(),
-            "session": mx.array(memoryview(session.to_json().encode())),  # Too large for a header.
+            "session": mx.array(text),  # Photos would overflow the header.
             "tokens": mx.array(tokens, mx.int32),
             "caches": runner.model.export_caches([each.cache for each in kept]) if kept else None,
             "hidden_state": kept[-1].hidden_state if kept else None,

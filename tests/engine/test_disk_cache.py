@@ -155,7 +155,7 @@ def test_segments_go_at_once_and_states_when_idle_all_from_another_thread(
 
 
 def test_a_stalled_disk_delays_no_reply_and_holds_bounded_memory(start, cold, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_SEGMENT_BYTES", 2000)
+    monkeypatch.setattr(disk_cache, "SEGMENT_BYTES", 2000)
     monkeypatch.setattr(disk_cache, "_QUEUED_BYTES", 4000)
     engine, moving = start(), threading.Event()
     writer = engine.scheduler.disk.writer

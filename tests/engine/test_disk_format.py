@@ -63,7 +63,7 @@ edits = st.tuples(st.integers(0, 40), st.lists(st.integers(1, 3), min_size=1), s
 @settings(max_examples=15)
 @given(st.lists(edits, min_size=1, max_size=5), st.integers(200, 3000))
 def test_branching_prompts_come_back_exactly(edits, segment_bytes):
-    with TemporaryDirectory() as folder, patch.object(disk_cache, "_SEGMENT_BYTES", segment_bytes):
+    with TemporaryDirectory() as folder, patch.object(disk_cache, "SEGMENT_BYTES", segment_bytes):
         disk, tokens, seen = DiskCache(DiskStore(Path(folder), 10**9), "0" * 16, str), [], {}
         for kept, added, lag in edits:
             tokens, memory = [*tokens[:kept], *added], PrefixCache()
