@@ -3,9 +3,10 @@
 import gc
 import math
 import warnings
-from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Generator, Hashable, Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlx_qnext.engine import sessions
+from mlx_qnext.engine import process, sessions
 from mlx_qnext.engine.disk_cache import open_disk_cache
 from mlx_qnext.engine.loading import LoadedModel, build, plan_load, settle_memory
 from mlx_qnext.engine.memory import MemoryPlan
@@ -22,6 +23,7 @@ from mlx_qnext.engine.options import (
     LoadOptions,
     Options,
     PathLike,
+    load_options,
     make_options,
     with_keywords_of,
 )
@@ -41,10 +43,10 @@ from mlx_qnext.engine.speculation import Speculator
 from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.model.interface import Cache, LanguageModel
 from mlx_qnext.text.constraints.mask import GrammarCompiler, allowed_tools
-from mlx_qnext.text.messages import plain_copy
+from mlx_qnext.text.messages import as_messages, plain_copy, plain_format, plain_tools
 from mlx_qnext.text.parsing.reply import ReplyParser
 
-Messages = Items[Mapping[str, Any]]
+Messages = Items[Mapping[str, Any]] | str  # A string is one message from the user.
 
 
 class DirectEngine:
@@ -68,6 +70,7 @@ class DirectEngine:
         self._blank_session = loaded.session
         self._store = StateStore(loaded.identity, loaded.multimodal, loaded.format_1_identity)
         self._sequences: dict[Hashable, Cache] = {}  # Those of `forward`.
+        self._stepper = ThreadPoolExecutor(1, "astream")  # Its thread starts with the first use.
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +122,20 @@ class DirectEngine:
         """The reply in pieces, as it is produced. Bad input raises here, before the first piece."""
         return self._stream(self.chat_request(messages, **options), progress)
 
+    async def achat(self, messages: Messages, **options: Any) -> Reply:
+        """`chat` for asyncio. Cancelling the task stops the work."""
+        async with aclosing(self.astream(messages, **options)) as pieces:
+            return Reply.join([piece async for piece in pieces])
+
+    def astream(
+        self, messages: Messages, *, progress: Progress | None = None, **options: Any
+    ) -> AsyncGenerator[Reply, None]:
+        """`stream` for asyncio. Bad input raises in place of the first piece."""
+        from mlx_qnext.engine.async_stream import stream_outputs_async
+
+        make = partial(self.chat_request, messages, **options)
+        return stream_outputs_async(self.scheduler, self._stepper, make, _checked(progress))
+
     def generate(
         self, prompt: str | Iterable[int], *, progress: Progress | None = None, **options: Any
     ) -> Reply:
@@ -128,13 +145,13 @@ class DirectEngine:
     def count_tokens(self, messages: Messages, **options: Any) -> int:
         """The length of a conversation's prompt, with these options of `stream`."""
         template, chosen = self._split(options)
-        return len(self._inputs.chat(messages, template, chosen.max_pixels).tokens)
+        return len(self._inputs.chat(as_messages(messages), template, chosen.max_pixels).tokens)
 
     def chat_request(self, messages: Messages, /, **options: Any) -> Sequence:
         """What `stream` would run, checked and not yet submitted. It does no MLX work."""
         template, chosen = self._split(options)
         prompt = self._inputs.chat(
-            messages, template, chosen.max_pixels, self._inputs.context_length
+            as_messages(messages), template, chosen.max_pixels, self._inputs.context_length
         )
         self._inputs.require_context(len(prompt.tokens) + 1)
         is_free = chosen.response_format in (None, {"type": "text"})
@@ -211,14 +228,19 @@ class DirectEngine:
 
     def session(self, messages: Messages, options: Mapping[str, Any]) -> Session:
         """A conversation, with what `load` needs to make this engine again."""
-        turns = [*map(dict, sessions.storable(messages))]
-        return replace(self._blank_session, messages=turns, options=dict(options))
+        try:
+            turns, plain = [*map(dict, sessions.storable(as_messages(messages)))], dict(options)
+        except (TypeError, ValueError):
+            raise QNextError("A session takes a list of messages, and a dict of options.") from None
+        for name, convert in (("tools", plain_tools), ("response_format", plain_format)):
+            plain |= {name: convert(plain[name])} if name in plain else {}
+        return replace(self._blank_session, messages=turns, options=plain)
 
     def save_session(self, path: PathLike, messages: Messages, **options: Any) -> None:
         """Save a conversation with the options of `stream`, and its state from the prefix cache."""
         with self._locked() as runner:
             template, chosen = self._split(options | {"continue_final_message": None})
-            turns = plain_copy(sessions.storable(messages), "messages")
+            turns = plain_copy(sessions.storable(as_messages(messages)), "messages")
             if not isinstance(turns, list):
                 raise QNextError("messages is not a list. Pass the conversation's messages.")
             encode = partial(self._inputs.probe, template, chosen.max_pixels)
@@ -292,6 +314,8 @@ class DirectEngine:
         """The template's options, and the reply's."""
         self.scheduler.require_open()
         template = {n: options[n] for n in TEMPLATE_OPTIONS if options.get(n) is not None}
+        if "tools" in template:
+            template["tools"] = plain_tools(template["tools"])
         rest = {name: value for name, value in options.items() if name not in TEMPLATE_OPTIONS}
         return template, make_options(self._defaults.sampling, rest, self._inputs.vocab_size)
 
@@ -299,7 +323,7 @@ class DirectEngine:
         self, prompt: Prompt, options: Options, chat: bool = False, tools: object = None
     ) -> Sequence:
         grammar = self._grammars.make(
-            response_format=options.response_format,
+            response_format=plain_format(options.response_format),
             tools=tools,
             tool_choice=options.tool_choice,
             parallel_tool_calls=options.parallel_tool_calls,
@@ -322,9 +346,7 @@ class DirectEngine:
     def _stream(
         self, sequence: Sequence, progress: Progress | None
     ) -> Generator[Reply, None, None]:
-        if progress is not None and not callable(progress):
-            raise QNextError(f"progress must be a function of (done, total), not {progress!r}.")
-        return stream_outputs(self.scheduler, sequence, progress)
+        return stream_outputs(self.scheduler, sequence, _checked(progress))
 
 
 @with_keywords_of(LoadOptions)
@@ -340,8 +362,15 @@ def load(model: PathLike, **options: Any) -> DirectEngine:
     mlx-lm or PEFT. `prompt_cache` names a folder in which the prefix cache outlasts the process,
     within `prompt_cache_size`.
     """
+    process.require_unforked()
     with explaining_watchdog():
-        return DirectEngine(build(plan_load(model, LoadOptions(**options))))
+        return DirectEngine(build(plan_load(model, load_options(options))))
+
+
+def _checked(progress: Progress | None) -> Progress | None:
+    if progress is not None and not callable(progress):
+        raise QNextError(f"progress must be a function of (done, total), not {progress!r}.")
+    return progress
 
 
 def _is_id(sequence_id: object) -> bool:

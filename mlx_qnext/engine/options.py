@@ -6,16 +6,19 @@ The command line derives its flags from these declarations, and `load` its keywo
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
+from mlx_qnext.text.messages import is_type
 from mlx_qnext.text.template import REASONING_EFFORTS
 from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import checked_number, parse_size
@@ -70,7 +73,7 @@ class Options:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: bool = option(False, bool)
     top_logprobs: int = option(0, int, "", 0, 20)
-    response_format: Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | type | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = option(None, bool)
 
@@ -84,7 +87,7 @@ class ModelOptions:
     """The options that `load` and `load_split` share."""
 
     adapter: PathLike | None = option(None, str, "A LoRA adapter from mlx-lm or PEFT.")
-    dtype: str | None = option(None, str, "bfloat16, float16 or float32.")
+    dtype: Any = option(None, str, "bfloat16, float16 or float32.")
     prefill_chunk: int = option(DEFAULT_CHUNK, int, "The most prompt tokens per pass.", 1, _ANY)
     kernels: str = option("auto", str, "auto, or reference for plain MLX.")
     memory: int | str | None = option(
@@ -95,12 +98,14 @@ class ModelOptions:
     wire_memory: bool | str = option(True, bool, "Keep the weights resident on a Mac.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.dtype, mx.Dtype):
+            object.__setattr__(self, "dtype", type_name(self.dtype))
         checked_dtype(self.dtype)
         if self.kernels not in ("auto", "reference"):
             raise QNextError(f"kernels must be 'auto' or 'reference', not {self.kernels!r}.")
         if isinstance(self.wire_memory, str) and self.wire_memory != "all":
             raise QNextError(f"wire_memory must be true, false or 'all', not {self.wire_memory!r}.")
-        if self.kv_bits not in (None, 8, 4):
+        if not isinstance(self.kv_bits, Real | None) or self.kv_bits not in (None, 8, 4):
             raise QNextError(f"kv_bits must be 8 or 4, not {self.kv_bits!r}.")
         object.__setattr__(self, "kv_bits", self.kv_bits and int(self.kv_bits))
         self.size("memory"), self.size("snapshot_memory")
@@ -199,21 +204,35 @@ def make_options(defaults: Mapping[str, Any], given: Mapping[str, Any], vocab_si
     values = dict(defaults)
     for spelling, value in given.items():
         name = _ALIASES.get(spelling, spelling)
-        if name not in declared:
-            close = get_close_matches(name, {*declared, "thinking"} - {name}, n=1)
-            every = f"The options are {', '.join(declared)}."
-            hint = f"Did you mean {close[0]}?" if close else every
-            raise QNextError(f"There is no option {name!r} here. {hint}")
+        _require_known(name, declared, "thinking")
         if value is not None:
             values[name] = value
     for name, value in values.items():
         inherited = name in defaults and given.get(name) is None
         label = f"{name} in the model's generation_config.json" if inherited else name
         values[name] = _checked(label, value, declared[name])
+    if not isinstance(wanted := values.get("response_format", {}), Mapping) and not is_type(wanted):
+        raise QNextError(
+            f"response_format is not understood: {wanted!r:.80}. Pass a pydantic model's class, "
+            'or a dict such as {"type": "json_object"}.'
+        )
     values.setdefault("logprobs", bool(values.get("top_logprobs")))
     values["stop"] = _stop_strings(values.get("stop", ()))
     values["logit_bias"] = _logit_bias(values.get("logit_bias", {}), vocab_size)
     return Options(**values)
+
+
+def load_options(given: Mapping[str, Any]) -> LoadOptions:
+    for name in given:
+        _require_known(name, [each.name for each in fields(LoadOptions)])
+    return LoadOptions(**given)
+
+
+def _require_known(name: str, declared: Collection[str], *elsewhere: str) -> None:
+    if name not in declared:
+        close = get_close_matches(name, {*declared, *elsewhere} - {name}, n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(declared)}."
+        raise QNextError(f"There is no option {name!r} here. {hint}")
 
 
 def _checked(label: str, value: Any, declared: Mapping[str, Any]) -> Any:

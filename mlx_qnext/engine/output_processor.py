@@ -30,6 +30,7 @@ class OutputProcessor:
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._budget = math.inf if options.thinking_budget is None else options.thinking_budget
         self._calls_left = 1 if options.parallel_tool_calls is False else math.inf
+        self._format = options.response_format
         self._tokens = self._reasoning_tokens = 0
         self._called_tools = self._ended_turn = False
         self._started = self._first_token = 0.0
@@ -86,6 +87,5 @@ class OutputProcessor:
         )
         scored, self.prompt_logprobs = self.prompt_logprobs, []
         stop = self._parser.stop_string if finish else None
-        return Reply(
-            delta.text, delta.reasoning, calls, tokens, finish, usage, stop, logprobs, scored
-        )
+        content = delta.text, delta.reasoning, calls, tokens
+        return Reply(*content, finish, usage, stop, logprobs, scored, self._format)

@@ -8,7 +8,7 @@ from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.scheduler import Scheduler
 from mlx_qnext.engine.sequence import Progress, Sequence
 
-_MAX_UNREAD = 64  # Pieces that other threads compute for a reader that is slow, or has gone.
+MAX_UNREAD = 64  # Pieces that other threads compute for a reader that is slow, or has gone.
 _POLL_SECONDS = 0.005  # Between looks at what another thread's steps have delivered.
 
 
@@ -21,7 +21,7 @@ def stream_outputs(
     item: object
 
     def is_wanted() -> bool:
-        return is_waiting or (reader != threading.get_ident() and len(unread) < _MAX_UNREAD)
+        return is_waiting or (reader != threading.get_ident() and len(unread) < MAX_UNREAD)
 
     sequence.is_wanted = is_wanted
     sequence.open(unread.append, progress and (lambda *counts: unread.append(counts)))

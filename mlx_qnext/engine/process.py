@@ -11,6 +11,8 @@ from weakref import WeakSet
 
 import mlx.core as mx
 
+from mlx_qnext.errors import QNextError
+
 # MLX also charges its heap and whole pages to the wired limit. It fills the limit in no fixed
 # order, so a limit that is a little too small can leave out the largest matrix.
 _WIRED_FACTOR, _WIRED_MARGIN = 1.005, 64 << 20
@@ -20,10 +22,26 @@ _idle_streams: dict[mx.DeviceType, list[mx.Stream]] = defaultdict(list)
 _this_thread = threading.local()
 _accounts: WeakSet["MemoryAccount"] = WeakSet()
 _accounts_lock = threading.Lock()
+_stream_owners: set[int] = set()  # The ID of the process that made the streams, once there are any.
+
+
+def is_forked() -> bool:
+    """Whether this is the child of a process that had loaded a model."""
+    return bool(_stream_owners) and os.getpid() not in _stream_owners
+
+
+def require_unforked() -> None:
+    """MLX would wait for ever for threads that the child does not have."""
+    if is_forked():
+        raise QNextError(
+            "This process was forked after a model was loaded, and MLX does not survive that. "
+            "Start processes with multiprocessing's 'spawn' method, and load the model in each."
+        )
 
 
 def take_stream() -> mx.Stream:
     """A stream that any thread may use, which MLX's default stream is not."""
+    _stream_owners.add(os.getpid())
     device = mx.default_device()
     with suppress(IndexError):
         return _idle_streams[device.type].pop()

@@ -104,12 +104,17 @@ class InputProcessor:
         ids = [
             token
             if type(token) is int and 0 <= token <= last
-            else checked_number("A token ID", token, True, 0, last)
+            else checked_number("A token ID", _plain(token), True, 0, last)
             for token in tokens
         ]
         if not ids:
             raise QNextError("The prompt is empty. Give some text, or at least one token.")
         return ids
+
+
+def _plain(token: Any) -> Any:
+    """Python's number for one of MLX's or NumPy's, such as `mx.argmax` gives."""
+    return token.tolist() if hasattr(token, "tolist") else token
 
 
 def _no_tower(kind: str) -> QNextError:

@@ -6,7 +6,6 @@ Every sequence that holds a cache is in `running`, and leaves it only through `_
 import atexit
 import logging
 import math
-import os
 import threading
 import weakref
 from collections import deque
@@ -33,10 +32,6 @@ _TOKENS_PER_STEP = 64  # Each time this many tokens are prefilled, the others ge
 _HEADROOM = 1024  # Tokens of reply for which there must be memory before a sequence joins.
 _EXIT_SECONDS = 10  # At exit, how long to wait for another thread's step before saving prompts.
 _CLOSED = "The engine is closed. Load the model again."
-_FORKED = (
-    "This engine was loaded before the process forked, and MLX's threads do not survive that. "
-    "Start processes with multiprocessing's 'spawn' method, and load the model in each."
-)
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +60,7 @@ class Scheduler:
         self._deferred: Callable[[], None] | None = None
         self._return_stream = weakref.finalize(self, process.return_stream, self._stream)
         self._steps_owed = self._chunks = 0
-        self._process, self.disk = os.getpid(), disk
+        self.disk = disk
         if disk:
             weakref.finalize(self, disk.writer.stop).atexit = False
             self._at_exit = partial(_close_disk_at_exit, weakref.ref(self))
@@ -80,7 +75,7 @@ class Scheduler:
         return self.require_open()
 
     def require_open(self) -> ModelRunner:
-        self._require_same_process()
+        process.require_unforked()
         if self._runner is None:
             raise QNextError(_CLOSED)
         return self._runner
@@ -94,7 +89,7 @@ class Scheduler:
     @contextmanager
     def lock(self, timeout: float = -1) -> Iterator[bool]:
         """Sole use of the model and its caches. Yields False if the `timeout` passed first."""
-        self._require_same_process()
+        process.require_unforked()
         if not self._lock.acquire(timeout=timeout):
             yield False
             return
@@ -189,10 +184,6 @@ class Scheduler:
                 self.sweep()
                 if not disk.save_more(self.prefix_cache):
                     disk.writer.call_when_idle(None)
-
-    def _require_same_process(self) -> None:
-        if os.getpid() != self._process:
-            raise QNextError(_FORKED)
 
     @property
     def _tower_bytes(self) -> int:
@@ -377,7 +368,7 @@ class Scheduler:
 
 def _close_disk_at_exit(reference: weakref.ref[Scheduler]) -> None:
     """A program need not close its engine for its prompts to be saved."""
-    if (scheduler := reference()) and scheduler._process == os.getpid():
+    if (scheduler := reference()) and not process.is_forked():
         with scheduler.lock(_EXIT_SECONDS) as is_held:
             if is_held:
                 scheduler._close_disk()

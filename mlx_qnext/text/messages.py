@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_origin
 
 from mlx_qnext.errors import QNextError
 
@@ -13,6 +13,34 @@ Medium = tuple[str, object]  # "image" or "video", and its source.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _SIZING = ("max_pixels", "min_pixels", "resized_height", "resized_width", "fps", "nframes")
+
+
+def as_messages(messages: Any) -> Any:
+    """A string is one message from the user."""
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def is_type(value: object) -> bool:
+    """A class, or something like `list[Item]`."""
+    return isinstance(value, type) or get_origin(value) is not None
+
+
+def plain_tools(tools: Any) -> Any:
+    """The same tools, with a definition in place of each Python function."""
+    if not (isinstance(tools, list | tuple) and any(map(callable, tools))):
+        return tools
+    from mlx_qnext.text.typed import tool_of
+
+    return [tool_of(tool) if callable(tool) else tool for tool in tools]
+
+
+def plain_format(response_format: Any) -> Any:
+    """The same format, with a JSON Schema in place of a Python type."""
+    if not is_type(response_format):
+        return response_format
+    from mlx_qnext.text.typed import format_of
+
+    return format_of(response_format)
 
 
 def normalize_messages(messages: object) -> list[Json]:
@@ -31,7 +59,7 @@ def normalize_messages(messages: object) -> list[Json]:
 
 
 def normalize_tools(tools: object) -> list[Json] | None:
-    items = plain_copy(tools, "tools")
+    items = tools if callable(tools) else plain_copy(tools, "tools")
     if items is not None and not isinstance(items, list):
         raise QNextError("tools is not a list. Pass a list of function definitions.")
     for i, tool in enumerate(items or ()):

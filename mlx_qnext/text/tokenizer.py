@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -116,14 +117,14 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are spelled out. IDs beyond the vocabulary give nothing."""
         decoder = self.decoder()
-        return "".join(map(decoder.feed, ids)) + decoder.finish()
+        return "".join(map(decoder.feed, token_ids(ids))) + decoder.finish()
 
     def decoder(self) -> Decoder:
         return Decoder(self._backend, self.size)
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""
-        return self._speller.token_bytes(token)
+        return self._speller.token_bytes(token if type(token) is int else token_ids([token])[0])
 
     def token_id(self, text: str) -> int | None:
         return self._backend.token_to_id(_checked(text))
@@ -178,3 +179,14 @@ def _checked(text: str) -> str:
             "Remove that, or convert the input to UTF-8."
         ) from None
     return text
+
+
+def token_ids(ids: Any) -> list[int]:
+    """Python's integers, from a list or an array of those, of NumPy's or of MLX's."""
+    items = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(items, Iterable) or isinstance(items, str | Mapping):
+        raise QNextError(f"Token IDs come in a list, not in a {type(items).__name__}.")
+    numbers = [each.tolist() if hasattr(each, "tolist") else each for each in items]
+    if wrong := [each for each in numbers if type(each) is not int]:
+        raise QNextError(f"A token ID must be a whole number, not {reprlib.repr(wrong[0])}.")
+    return numbers
