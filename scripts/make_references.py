@@ -26,7 +26,7 @@ def main() -> None:
             save_file(oracle.outputs(folder, config), tiny.REFERENCES / f"{name}.safetensors")
         (tiny.REFERENCES / f"{name}.json").write_text(json.dumps(shapes) + "\n")
         print(f"{name}: {len(shapes)} tensors")
-    for name in sorted({"dense", "moe"}.intersection(names)):
+    for name in sorted({"dense", "moe", "flash_next"}.intersection(names)):
         with tempfile.TemporaryDirectory() as scratch:
             found = oracle.sights(vision.write(Path(scratch), name), name, Path(scratch))
             save_file(found, tiny.REFERENCES / f"{name}_vision.safetensors")

@@ -12,6 +12,7 @@ from mlx_qnext.kernels.matmul import QuantizedMatmul
 from mlx_qnext.model.config import ModelConfig
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import Experts
+from mlx_qnext.model.ngram import Rows
 from mlx_qnext.model.stack import Stage
 
 
@@ -19,6 +20,7 @@ from mlx_qnext.model.stack import Stage
 class Builder:
     """Consumes `weights`, and adds each tensor to `identity`.
 
+    `open_table` gives the reader of a tensor that stays on disk.
     Offloading and tensor parallelism change the graph through two hooks: `make_experts` builds the
     routed experts under a name, and the stages `after_block` follow every mixer and MLP.
     """
@@ -30,6 +32,7 @@ class Builder:
     dtype: mx.Dtype
     kv_bits: int | None = None
     make_experts: Callable[["Builder", str], Experts] | None = None
+    open_table: Callable[["Builder", str], Rows] | None = None
     after_block: Sequence[Stage] = ()
     cache_prefix: str = ""  # Keeps a drafter's cache entries apart from the model's.
     taps: Collection[int] = ()  # The layers whose outputs a drafter reads.

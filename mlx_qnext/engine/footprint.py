@@ -12,7 +12,7 @@ from mlx_qnext.kernels.chip import Chip, this_chip
 from mlx_qnext.kernels.mlx_attention import MAX_DEQUANTIZED, score_limit
 from mlx_qnext.model.block_draft.drafter import LONG_BACKLOG
 from mlx_qnext.model.cache import AppendEntry, FixedEntry
-from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig
+from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import round_up
 
 _IN_FLIGHT = 2  # Layers, and blocks of scores: see `Pacer`.
@@ -62,15 +62,15 @@ def estimate(
     """By default in the checkpoint's own type, `fused` into our kernels, and on this chip."""
     config, dtype = checkpoint.config, dtype or checkpoint.weights.dtype
     layers = [*config.layers, *([config.mtp_layer] if mtp and config.mtp_layer else [])]
-    entries = [
-        x for layer in layers for x in layer.mixer.cache_entries("", dtype, kv_bits).values()
-    ]
+    stateful = [part for layer in layers for part in layer.stateful]
+    entries = [x for part in stateful for x in part.cache_entries("", dtype, kv_bits).values()]
     attention = [x.mixer.heads for x in layers if isinstance(x.mixer, AttentionConfig)]
     if kv_bits and any(heads.dim % 32 for heads in attention):
         raise QNextError("kv_bits needs a head size that is a multiple of 32. Leave it out.")
     hidden = config.hidden_size
-    recorded = sum(x.mixer.recorded for x in layers if isinstance(x.mixer, DeltaNetConfig))
-    elements = max(x.mixer.activations(hidden) + x.mlp.activations(hidden) for x in layers)
+    recorded = sum(part.recorded for part in stateful)
+    elements = max(sum(part.activations(hidden) for part in (*x.stateful, x.mlp)) for x in layers)
+    elements += config.streams.activations(hidden) if config.streams else 0
     # The references work in float32, and so does an adapter, beside the matrix's own output.
     is_adapted = any(checkpoint.weights[name].lora for name in checkpoint.weights)
     chip = chip or this_chip()

@@ -43,6 +43,7 @@ from mlx_qnext.model.draft_model import DraftModel
 from mlx_qnext.model.mlx_lm_fallback import MlxLmModel
 from mlx_qnext.offload.expert_cache import ExpertCache
 from mlx_qnext.offload.expert_files import ExpertFiles
+from mlx_qnext.offload.ngram_table import open_table
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.util.numbers import size_text
@@ -99,7 +100,8 @@ class NativePlan:
 
     def builder(self) -> Builder:
         kernels = make_kernels(self.options.kernels == "auto")
-        return self.checkpoint.builder(kernels, self.dtype, self.options.kv_bits)
+        builder = self.checkpoint.builder(kernels, self.dtype, self.options.kv_bits)
+        return replace(builder, open_table=open_table)
 
 
 LoadPlan = NativePlan | MlxLmPlan

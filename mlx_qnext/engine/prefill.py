@@ -59,9 +59,9 @@ def run_plan(
 ) -> Iterator[tuple[range, mx.array, Cache]]:
     """Each chunk, with its unevaluated hidden states [T, ...] and the cache after it."""
     for chunk in plan:
-        output = model.forward(
-            ForwardBatch(mx.array([tokens[chunk.start : chunk.stop]]), eager=True), cache
-        )
+        ids = mx.array([tokens[chunk.start : chunk.stop]])
+        upcoming = tokens[chunk.stop : chunk.stop + len(chunk)]
+        output = model.forward(ForwardBatch(ids, eager=True, upcoming=upcoming), cache)
         yield chunk, output.hidden_states[0], (cache := output.cache)
         # Unevaluated hidden states would pin the KV buffer, and the next chunk would copy it.
         del output

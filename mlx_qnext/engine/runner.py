@@ -62,7 +62,9 @@ class ModelRunner:
         batch = sequence.multimodal and sequence.multimodal.batch(tokens, chunk)
         batch = batch or ForwardBatch(mx.array([tokens[chunk.start : chunk.stop]]))
         cuts = [turn - chunk.start for turn in sequence.turns if turn in chunk[1:]]
-        output = self.model.forward(replace(batch, cuts=cuts, eager=True), sequence.cache)
+        upcoming = tokens[chunk.stop : chunk.stop + min(sequence.chunk, most)]
+        batch = replace(batch, cuts=cuts, eager=True, upcoming=upcoming)
+        output = self.model.forward(batch, sequence.cache)
         caches = [*output.snapshots, output.cache]
         if self.speculator and self.draft_model:
             for n, piece in enumerate(pairwise([0, *cuts, len(chunk)])):

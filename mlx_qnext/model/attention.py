@@ -44,22 +44,27 @@ class Attention:
     def _append(
         self, context: Context, projected: mx.array, queries: mx.array, keys_values: mx.array
     ) -> list[mx.array]:
-        (name,), rows = self.entries, mx.split(keys_values, len(keys_values))
-        name += TAIL if name + TAIL in context.appended else ""
-        context.appended[name] = tuple(map(KVCache.append, context.appended[name], rows))
+        (name,) = self.entries
+        append_rows(context, name + TAIL if name + TAIL in context.appended else name, keys_values)
         return [projected, queries]
 
     def _attend(self, context: Context, projected: mx.array, queries: mx.array) -> list[mx.array]:
         (name,) = self.entries
-        stored = _stored(context.appended[name])
+        caches = stored(context.appended[name])
         if tails := context.appended.get(name + TAIL):
-            return [projected, *self.decode.with_tails(queries, *stored, *_stored(tails))]
+            return [projected, *self.decode.with_tails(queries, *caches, *stored(tails))]
         attend = self.decode if context.stepwise else self.decode.mlx
-        return [projected, *attend(queries, *stored)]
+        return [projected, *attend(queries, *caches)]
 
     def _output(self, context: Context, projected: mx.array, *attended: mx.array) -> list[mx.array]:
         return [self.output(self.decode.finish(projected, attended))]
 
 
-def _stored(caches: Sequence[KVCache]) -> tuple[list[mx.array], list[int]]:
+def append_rows(context: Context, name: str, values: mx.array) -> None:
+    """values [B, heads, T, D], to each row's own buffer of the entry `name`."""
+    rows = mx.split(values, len(values))
+    context.appended[name] = tuple(map(KVCache.append, context.appended[name], rows))
+
+
+def stored(caches: Sequence[KVCache]) -> tuple[list[mx.array], list[int]]:
     return [cache.buffer.array for cache in caches], [cache.length for cache in caches]

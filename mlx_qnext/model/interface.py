@@ -55,7 +55,7 @@ class ForwardBatch:
 
     With `verify`, any prefix of a row can be committed. `cuts` are counts of tokens, under T, after
     which a snapshot is wanted. An `eager` pass is submitted while it is built, for a caller that
-    will wait for it at once.
+    will wait for it at once. `upcoming` are the tokens of a prefill's next chunk.
     """
 
     tokens: mx.array  # [B, T]
@@ -63,6 +63,7 @@ class ForwardBatch:
     verify: bool = False
     cuts: Sequence[int] = ()
     eager: bool = False
+    upcoming: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,9 @@ class ForwardOutput:
     cache: Any
     midpoint: Any = None
     commit: Callable[..., Any] | None = None
-    tapped: mx.array | None = None  # [B, T, taps * hidden], in the order of the layers.
+    # What a drafter reads, if not `hidden_states`: the tapped layers in order, or else the last
+    # layer's residual streams. Either way they lie side by side, [B, T, count * hidden].
+    tapped: mx.array | None = None
     snapshots: Sequence[Any] = ()  # The cache at each of the batch's cuts.
     fold: Callable[[mx.array], dict[str, mx.array]] | None = None
 

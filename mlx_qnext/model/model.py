@@ -62,12 +62,13 @@ class Model:
         # A short pass gets its snapshots as a verified block would.
         verify = batch.verify or (stepwise and bool(batch.cuts))
         hidden_states, context = stack(
-            [x], starts, cache, stepwise, batch.eager, verify, batch.cuts
+            [x], starts, cache, stepwise, batch.eager, verify, batch.cuts, batch.tokens, batch.upcoming
         )
         lengths = tuple(length + count for length in cache.lengths)
         after = ModelCache(lengths, deltas, context.fixed, context.appended, cache.backlogs)
         tapped = mx.concatenate(context.tapped, axis=-1) if context.tapped else None
-
+        if tapped is None and self.config.streams:
+            tapped = context.residual[0].flatten(2)
         fold = partial(stack.fold, context)
 
         def commit(counts: Sequence[int], fixed: dict[str, mx.array] | None = None) -> ModelCache:

@@ -4,7 +4,7 @@ Its keys and values are further entries of the model's cache. The model's hidden
 cache's backlog until the head drafts, so plain decoding pays little for having a head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -39,29 +39,72 @@ class MtpInput:
 
 
 @dataclass(frozen=True)
+class StreamsMtpInput:
+    """`MtpInput` for a model with several residual streams: each gets the same embedding."""
+
+    embedding: Linear
+    gains: list[mx.array]  # [hidden] for the embedding, and [streams, hidden].
+    eps: float
+    fc_embedding: Linear
+    fc_hidden: Linear
+
+    def __call__(self, context: Context, hidden: mx.array, tokens: mx.array) -> list[mx.array]:
+        streams = mx.unflatten(hidden, -1, self.gains[1].shape)
+        inputs = self.embedding.take_rows(tokens).dense()[:, :, None], streams
+        # Each stream is normalized alone, as in transformers. vLLM normalizes them together.
+        embedded, streams = (
+            (mx.fast.rms_norm(x, None, self.eps) * gain).astype(hidden.dtype)
+            for x, gain in zip(inputs, self.gains, strict=True)
+        )
+        return [self.fc_hidden(streams) + self.fc_embedding(embedded)]
+
+
+@dataclass(frozen=True)
 class MtpHead:
-    """A `DraftModel`. `shortlist` is the first rows of the model's `lm_head`, if that has more."""
+    """A `DraftModel`. `shortlist` is the first rows of the model's `lm_head`, if that has more.
+
+    Its hidden states, like those that it reads of the model, are `width` wide. If they are several
+    residual streams, `readout` mixes them for the LM head.
+    """
 
     stack: Stack
     identity: Callable[[], str]
     lm_head: Linear
     shortlist: Linear | None
+    width: int
+    readout: Callable[[mx.array], mx.array] = lambda hidden_states: hidden_states
     name: str = "mtp"
 
     @property
     def layout(self) -> CacheLayout:
         return self.stack.layout
 
+    @property
+    def _kv_entry(self) -> str:
+        return next(name for name in self.layout if name.endswith(".kv"))
+
     def without_shortlist(self) -> "MtpHead":
         return replace(self, shortlist=None, name="mtp with the whole vocabulary")
 
     def __call__(
-        self, hidden_states: mx.array, tokens: mx.array, cache: ModelCache
+        self,
+        hidden_states: mx.array,
+        tokens: mx.array,
+        cache: ModelCache,
+        counts: Sequence[int] = (),
     ) -> tuple[mx.array, ModelCache]:
-        """hidden_states [B, T, H] and the token after each [B, T] -> input for the LM head."""
-        stepwise = tokens.shape[1] <= MAX_STEP_TOKENS
-        output, context = self.stack([hidden_states, tokens], self._starts(cache), cache, stepwise)
-        return output, replace(cache, appended=context.appended)
+        """hidden_states [B, T, width] and the token after each [B, T] -> the head's own.
+
+        With `counts`, the cache keeps only that many of each row's tokens.
+        """
+        inputs, length = [hidden_states, tokens], tokens.shape[1]
+        stepwise, starts = length <= MAX_STEP_TOKENS, self._starts(cache)
+        output, context = self.stack(inputs, starts, cache, stepwise, verify=bool(counts))
+        after = replace(cache, fixed=context.fixed, appended=context.appended)
+        if counts:
+            fixed = self.stack.fold(context, mx.array(list(counts)))
+            after = after.shortened(self.layout, [length - n for n in counts], fixed)
+        return output.flatten(2), replace(after, lengths=cache.lengths)
 
     def offer(self, cache: ModelCache) -> int:
         # A backlog is empty if the cache was saved without this head.
@@ -77,7 +120,7 @@ class MtpHead:
         for index in range(length):
             if index:
                 hidden, scratch = self(hidden, drafts[-1], scratch)
-            logits = (self.shortlist or self.lm_head)(hidden)
+            logits = (self.shortlist or self.lm_head)(self.readout(hidden))
             if perturb is None:
                 drafts.append(mx.argmax(logits, axis=-1).view(mx.int32))
             else:
@@ -86,20 +129,21 @@ class MtpHead:
         return _joined(*drafts), cache
 
     def predict(self, cache: ModelCache, tokens: mx.array) -> tuple[mx.array, ModelCache]:
-        """Read the backlogs -> [B, 1, H], for what follows the model's next `tokens` [B, 1]."""
+        """Read the backlogs -> [B, 1, width], for what follows the model's next `tokens` [B, 1]."""
         cache = self._caught_up(cache, MAX_STEP_TOKENS + 1)
         counts = [*map(len, cache.backlogs)]
         width, hidden, following = max(counts), [], []
         for backlog, token in zip(cache.backlogs, mx.split(tokens, len(counts)), strict=True):
             hidden.append(_padded(_joined(*backlog.hidden_states), width))
             following.append(_padded(_joined(*backlog.tokens, token), width))
-        output, after = self(mx.concatenate(hidden), mx.concatenate(following), cache)
+        inputs = mx.concatenate(hidden), mx.concatenate(following)
         if min(counts) == width:
+            output, cache = self(*inputs, cache)
             last = output[:, -1:]
         else:
+            output, cache = self(*inputs, cache, counts)
             last = mx.take_along_axis(output, mx.array([[[n - 1]] for n in counts]), axis=1)
-            after = after.shortened(self.layout, [width - n for n in counts], {})
-        return last, replace(cache, appended=after.appended, backlogs=(Backlog(),) * len(counts))
+        return last, replace(cache, backlogs=(Backlog(),) * len(counts))
 
     def observe(self, cache: ModelCache, tokens: mx.array, hidden_states: mx.array) -> ModelCache:
         """Add the tokens [B, T] that the model has just consumed to each row's backlog."""
@@ -111,7 +155,8 @@ class MtpHead:
         """Check the kernels of a draft, ahead of any request."""
         self.stack.warm_up()
         hidden = self.lm_head.take_rows(mx.zeros((1, 2), mx.int32)).dense()
-        entry = next(iter(self.layout.values()))
+        hidden = mx.tile(hidden, self.width // hidden.shape[-1])
+        entry = self.layout[self._kv_entry]
         tokens = mx.zeros((1, 2), mx.int32)
         cache = self.observe(ModelCache.empty(self.layout), tokens, hidden.astype(entry.dtype))
         mx.eval(self.draft(tokens[:, 0], cache, 2, None)[0])
@@ -126,17 +171,18 @@ class MtpHead:
                 hidden, tokens = _joined(*backlog.hidden_states), _joined(*backlog.tokens)
                 context = self.stack.fill_cache([hidden[:, :-1], tokens], self._starts(row)[0], row)
                 last = Backlog((mx.contiguous(hidden[:, -1:]),))
-                rows[n] = replace(row, appended=context.appended, backlogs=(last,))
+                entries = context.fixed, context.appended
+                rows[n] = ModelCache(row.lengths, row.rope_deltas, *entries, (last,))
         return cache.with_part(ModelCache.join(rows))
 
     def _starts(self, cache: ModelCache) -> list[int]:
         """RoPE is relative, so the length of the head's own cache serves as the position."""
-        (name,) = self.layout
+        name = self._kv_entry
         entries = (cache.appended[each] for each in (name, name + TAIL) if each in cache.appended)
         return [sum(kv.length for kv in row) for row in zip(*entries, strict=True)]
 
     def _with_tails(self, cache: ModelCache) -> ModelCache:
-        ((name, entry),) = self.layout.items()
+        entry = self.layout[name := self._kv_entry]
         assert isinstance(entry, AppendEntry)
         tails = tuple(entry.empty(MAX_STEP_TOKENS) for _ in cache.lengths)
         return replace(cache, appended=cache.appended | {name + TAIL: tails})

@@ -42,6 +42,7 @@ class Context:
 
     A `stepwise` pass is short. If it is to `verify`, a stage leaves its fixed entries as they are,
     and adds one array to `records`. In a longer pass, it also stores them at each of the `cuts`.
+    An `eager` pass is submitted while it is built.
     """
 
     angles: mx.array  # RoPE's, [B, T, pairs].
@@ -55,6 +56,9 @@ class Context:
     verify: bool = False
     records: list[mx.array] = field(default_factory=list)
     cuts: dict[int, dict[str, mx.array]] = field(default_factory=dict)  # By the count of tokens.
+    eager: bool = False
+    tokens: mx.array | None = None  # [B, T]. Not in a trace.
+    upcoming: Sequence[int] = ()  # In a prefill, the tokens of the next chunk.
 
 
 @dataclass(frozen=True)
@@ -108,21 +112,24 @@ class Stack:
         eager: bool = False,
         verify: bool = False,
         cuts: Sequence[int] = (),
+        tokens: mx.array | None = None,
+        upcoming: Sequence[int] = (),
     ) -> tuple[mx.array, Context]:
         """inputs [B, T, ...] -> [B, T, hidden], and the context with the new cache entries.
 
         `starts` has each row's first position, or is every position: [B, T, pairs]. The first
-        stepwise pass of a shape checks its kernels, and later ones are compiled. An `eager` pass
-        is submitted while it is built. Only a stepwise pass can `verify`, and only others cut.
+        stepwise pass of a shape checks its kernels, and later ones are compiled. Only a stepwise
+        pass can `verify`, and only others cut. `Context` describes the other arguments.
         """
         shape = (*inputs[0].shape[:2], verify)
         context = self._context(inputs, starts, cache, stepwise)
         context.verify, context.cuts = verify, {cut: {} for cut in cuts}
+        context.eager, context.tokens, context.upcoming = eager, tokens, upcoming
         is_compiled = stepwise and shape in self.compiled_shapes
         skipped_checks, arrays = self._kernels.skipped_checks, inputs
         for index, segment in enumerate(self._segments):
             arrays = segment(context, arrays, is_compiled)
-            if eager and not (segment.traceable or context.pacer):
+            if context.eager and not (segment.traceable or context.pacer):
                 mx.async_eval(arrays)
             if stepwise and index == len(self._segments) // 2:
                 context.midpoint = context.residual[0]
@@ -226,7 +233,9 @@ def _run(stages: list[Stage], context: Context, arrays: Sequence[mx.array]) -> S
 
 
 def _tap(context: Context, *arrays: mx.array) -> Sequence[mx.array]:
-    context.tapped.append(context.residual[0])
+    """A drafter reads the mean of several residual streams."""
+    residual = context.residual[0]
+    context.tapped.append(residual.mean(axis=2) if residual.ndim == 4 else residual)
     return arrays
 
 

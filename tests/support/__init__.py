@@ -10,6 +10,7 @@ from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.interface import MAX_STEP_TOKENS, ForwardBatch
+from mlx_qnext.offload.ngram_table import open_table
 from tests.support import tiny
 
 
@@ -45,6 +46,7 @@ def build(folder, runner=None, dtype=mx.float32, compiles=False, kv_bits=None):
     """The bare model, whose kernels go to `runner`."""
     checkpoint = open_checkpoint(read_config(folder), open_stored(folder))
     builder = checkpoint.builder(Kernels(runner, compiles), dtype, kv_bits)
+    builder.open_table = open_table
     return checkpoint.architecture.build(builder)
 
 

@@ -38,9 +38,26 @@ def inventory(config, scratch):
     for name, shape in list(shapes.items()):
         if match := re.fullmatch(r"model\.(?:language_model\.)?layers\.3\.(.*)", name):
             shapes[f"mtp.layers.0.{match[1]}"] = shape
+    if streams := getattr(settings.get_text_config(), "hc_count", None):
+        return _with_streams(shapes, settings.get_text_config(), streams * hidden)
     norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
     head = {f"mtp.{norm}.weight": [hidden] for norm in norms}
     return shapes | head | {"mtp.fc.weight": [hidden, 2 * hidden]}
+
+
+def _with_streams(shapes, text, width):
+    """Qwen cuts an n-gram table into shards, and its head has a stream mixer of its own."""
+    for name, shape in list(shapes.items()):
+        if name.endswith("ngram_embedding.weight"):
+            parts, stem = text.split_ngram_parts, name.removesuffix("weight")
+            rows, dim = shapes.pop(name)
+            shapes |= {f"{stem}shard_{n}.weight": [rows // parts, dim] for n in range(parts)}
+        elif match := re.search(r"hyper_connection_mixer\..*", name):
+            shapes[f"mtp.{match[0]}"] = shape
+    hidden = text.hidden_size
+    head = {f"mtp.fc_{x}.weight": [hidden, hidden] for x in ("embedding", "hidden")}
+    norms = {"mtp.pre_fc_norm_embedding.weight": [hidden], "mtp.pre_fc_norm_hidden.weight": [width]}
+    return shapes | head | norms
 
 
 def load(folder, config):
@@ -72,7 +89,7 @@ def outputs(folder, config):
     found = {"prefill": whole, "decode": torch.cat(stepped)}
     if is_hybrid(config):
         found["memory"] = cache.get_recurrent_state(0, state_idx=0)[0, :2].mT
-    if config in [tiny.CONFIGS[name] for name in ("dense", "moe", "next")]:
+    if config in [tiny.ALL_CONFIGS[name] for name in ("dense", "moe", "next", "flash_next")]:
         found["mtp"] = draft_logits(folder, tokens)
     return {name: value.contiguous().numpy() for name, value in found.items()}
 
@@ -92,8 +109,13 @@ def scores(folder, tokens):
 def draft_logits(folder, tokens):
     """The MTP head's, from each hidden state but the last and the token that follows it."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+    mixer, streams = getattr(model.model, "hyper_connection_mixer", None), []
+    model.config.num_mtp_layers = 1
+    model.config.mtp_layer_types = ["indexed_attention" if mixer else "full_attention"]
+    if mixer:  # The head reads the streams before they are mixed.
+        mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
     head, hidden = MtpModel.from_pretrained(model).eval(), model.model(tokens).last_hidden_state
+    hidden = streams[0] if mixer else hidden
     positions = torch.arange(1, tokens.shape[1])[None]
     positions = positions if model.config.model_type == "qwen3_next" else positions.expand(4, 1, -1)
     states = head.forward_layer(0, hidden[:, :-1], positions, None, input_ids=tokens[:, 1:])

@@ -101,6 +101,58 @@ CONFIGS = {
         "vision_config": _VISION,
     },
 }
+# Attention turns sparse at the twelfth token, and the tenth of TOKENS ends a document. With only
+# a few indexer heads, many blocks would tie at a score of zero.
+_QWEN4 = _TEXT | {
+    "rope_parameters": _ROPE,
+    "layer_types": ["linear_attention"] * 2 + ["full_attention"] * 2,
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+    "eos_token_id": TOKENS[9],
+}
+_NGRAMS = {
+    "ple_layer_ids": [2],
+    "ple_embed_dim": 128,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 101,
+    "make_ngram_vocab_size_divisible_by": 24,
+    "split_ngram_parts": 12,
+}
+# The hybrids with several residual streams.
+QWEN4_CONFIGS = {
+    "flash_next": {
+        "model_type": "qwen4_exp",
+        "text_config": _QWEN4 | _EXPERTS | _NGRAMS,
+        "vision_config": _VISION,
+    },
+    # Every setting that Flash-Next shares with transformers' defaults has another value here.
+    "qwen4_moe": _QWEN4
+    | _EXPERTS
+    | _NGRAMS
+    | {
+        "model_type": "qwen4_moe_text",
+        "rope_parameters": _ROPE | _YARN,
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "output_gate_type": None,
+        "norm_topk_prob": False,
+        "hc_count": 3,
+        "indexer_budget": 9,
+        "indexer_compress_ratio": 3,
+        "ple_layer_ids": [1, 3],
+        "ple_embed_dim": 96,
+        "ple_conv_kernel_size": 3,
+        "ngram_size": 4,
+        "heads_per_ngram": 1,
+    },
+    "qwen4": {"model_type": "qwen4", "text_config": _QWEN4, "vision_config": _VISION},
+}
+HYBRID_CONFIGS = CONFIGS | QWEN4_CONFIGS
 _PLAIN = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -113,7 +165,7 @@ _GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 # With these values some pairs are slowed, some are blended and some are left alone.
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 5.0}
 
-# The architectures with plain attention only. `CONFIGS` has the hybrids.
+# The architectures with plain attention only.
 PLAIN_CONFIGS = {
     "llama": _PLAIN
     | _GROUPED
@@ -153,7 +205,7 @@ PLAIN_CONFIGS = {
         "rope_parameters": _YARN | {"rope_theta": 100.0, "beta_fast": 8, "attention_factor": 1.3},
     },
 }
-ALL_CONFIGS = CONFIGS | PLAIN_CONFIGS
+ALL_CONFIGS = HYBRID_CONFIGS | PLAIN_CONFIGS
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -178,6 +230,8 @@ def reference(name):
 def random_tensor(name, shape):
     # RandomState's streams are frozen, so the stored references hold in every NumPy.
     random = np.random.RandomState(zlib.crc32(name.encode()))
+    if name.endswith(("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")):
+        return _hash_constants(name, shape[0], random)
     if name.endswith("A_log"):
         values = random.permutation(np.linspace(-7, 1, shape[0]))  # Some heads barely forget.
     elif name.endswith("linear_attn.norm.weight"):
@@ -187,6 +241,14 @@ def random_tensor(name, shape):
     else:
         values = random.normal(0, shape[-1] ** -0.5, shape)
     return values.astype(np.float32)
+
+
+def _hash_constants(name, count, random):
+    """These are not the constants that the config implies, so the stored ones must be read."""
+    if name.endswith("multipliers"):
+        return 2 * random.randint(0, 2**52, count, np.int64) + 1
+    sizes = np.array([97, 101, 89, 103][:count], np.int64)
+    return sizes if name.endswith("sizes") else np.cumsum(sizes) - sizes
 
 
 def random_tensors(shapes):

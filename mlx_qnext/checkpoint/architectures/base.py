@@ -13,6 +13,7 @@ from mlx_qnext.model.config import LayerConfig, ModelConfig
 from mlx_qnext.model.linear import Linear
 from mlx_qnext.model.model import Embedding, Model
 from mlx_qnext.model.mtp import MtpHead
+from mlx_qnext.model.residual import add_residual
 from mlx_qnext.model.stack import Stack, Stage
 
 
@@ -22,6 +23,8 @@ class Architecture(ABC):
     model_types: ClassVar[tuple[str, ...]]
     # A Qwen hybrid gets Qwen's sampling by default, and is never handed to mlx-lm instead.
     is_hybrid: ClassVar[bool]
+    # Its packs store norms as gains or as offsets from one, and only the values tell which.
+    norms_vary: ClassVar[bool] = False
 
     @abstractmethod
     def parse_config(self, settings: Settings) -> ModelConfig:
@@ -39,6 +42,10 @@ class Architecture(ABC):
     @abstractmethod
     def build_final(self, builder: Builder) -> Stage:
         """The stage that turns the last block's output into hidden states."""
+
+    def build_handoff(self, builder: Builder) -> Stage:
+        """In place of `build_final`, if further layers run elsewhere: it gives their input."""
+        return Stage(add_residual)
 
     @abstractmethod
     def normalize(self, parts: Parts, settings: Settings) -> None:

@@ -1,6 +1,8 @@
 """The parts that architectures pick from. Each has a table of tensors and a build function."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
@@ -9,7 +11,9 @@ from mlx_qnext.checkpoint.weights import Table, TensorSpec, matrix, under
 from mlx_qnext.kernels.attention import AttentionWeights
 from mlx_qnext.kernels.decode_attention import DecodeAttention
 from mlx_qnext.kernels.gated_delta import DeltaWeights
+from mlx_qnext.kernels.indexer import IndexerWeights
 from mlx_qnext.kernels.scan import Scan
+from mlx_qnext.kernels.sparse_attention import SparseAttention
 from mlx_qnext.model.attention import Attention
 from mlx_qnext.model.config import AttentionConfig, DeltaNetConfig, MlpConfig, MoeConfig
 from mlx_qnext.model.delta_net import GatedDeltaNet
@@ -17,8 +21,11 @@ from mlx_qnext.model.fused_experts import FusedExperts
 from mlx_qnext.model.kv_cache import kv_quant
 from mlx_qnext.model.linear import Linear, Projection
 from mlx_qnext.model.mlp import MLP, MixtureOfExperts, ResidentExperts
+from mlx_qnext.model.model import Model
+from mlx_qnext.model.mtp import SHORTLIST, MtpHead
 from mlx_qnext.model.residual import AddNorm
-from mlx_qnext.model.stack import Stage
+from mlx_qnext.model.sparse_attention import IndexedAttention
+from mlx_qnext.model.stack import Stack, Stage
 
 # MLX's fastest matmuls need a multiple of this many outputs: for one row, and for many rows.
 _FEW_ROWS_MULTIPLE, _MANY_ROWS_MULTIPLE = 8, 128
@@ -47,7 +54,12 @@ def attention_tensors(hidden: int, config: AttentionConfig, zero_centred: bool) 
     heads = config.heads
     queries, keys = heads.query_heads * heads.dim, heads.kv_heads * heads.dim
     norms = {f"{x}_norm.weight": TensorSpec((heads.dim,), zero_centred=zero_centred) for x in "qk"}
-    return (norms if heads.normed else {}) | _linears(
+    table = norms if heads.normed else {}
+    if indexer := config.indexer:
+        norm = TensorSpec((indexer.dim,), zero_centred=zero_centred)
+        table |= {f"indexer.{x}_layernorm.weight": norm for x in "qk"}
+        table["indexer.index_qk_proj.weight"] = matrix((indexer.heads + 1) * indexer.dim, hidden)
+    return table | _linears(
         config.bias,
         q_proj=(2 * queries if heads.gated else queries, hidden),
         k_proj=(keys, hidden),
@@ -64,13 +76,23 @@ def attention(builder: Builder, name: str, config: AttentionConfig) -> list[Stag
         gains = mx.ones((2, heads.dim))
     builder.pending.append(gains)
     quant = kv_quant(builder.kv_bits, heads.dim)
-    return Attention(
-        builder.kernels,
-        builder.merge([builder.matrix(f"{name}.{x}_proj") for x in "qkv"]),
-        AttentionWeights(heads, gains, model.norm_eps, model.rope.magnitude, quant),
-        builder.linear(f"{name}.o_proj"),
-        DecodeAttention(builder.kernels, heads, builder.dtype, quant),
-        config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits),
+    inputs = [builder.matrix(f"{name}.{x}_proj") for x in "qkv"]
+    weights = AttentionWeights(heads, gains, model.norm_eps, model.rope.magnitude, quant)
+    kernels, output = builder.kernels, builder.linear(f"{name}.o_proj")
+    entries = config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits)
+    if config.indexer is None:
+        decode = DecodeAttention(kernels, heads, builder.dtype, quant)
+        return Attention(kernels, builder.merge(inputs), weights, output, decode, entries).stages()
+    gains = mx.stack([builder.vector(f"{name}.indexer.{x}_layernorm.weight") for x in "qk"])
+    builder.pending.append(gains)
+    return IndexedAttention(
+        kernels,
+        builder.merge([*inputs, builder.matrix(f"{name}.indexer.index_qk_proj")]),
+        weights,
+        IndexerWeights(config.indexer, gains, model.norm_eps, model.rope.magnitude),
+        output,
+        SparseAttention(kernels, heads, config.indexer, builder.dtype, quant),
+        entries,
     ).stages()
 
 
@@ -110,7 +132,7 @@ def delta_net(builder: Builder, name: str, config: DeltaNetConfig) -> list[Stage
     return GatedDeltaNet(
         builder.kernels,
         builder.merge(inputs),
-        DeltaWeights(heads, taps, rate, dt_bias, gain, builder.config.norm_eps),
+        DeltaWeights(heads, taps, rate, dt_bias, gain, builder.config.norm_eps, config.sigmoid_gate),
         builder.linear(f"{name}.out_proj"),
         config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits),
         Scan(builder.kernels, heads, builder.dtype),
@@ -151,6 +173,17 @@ def mlp(builder: Builder, name: str, config: MlpConfig | MoeConfig) -> list[Stag
 
 def resident_experts(builder: Builder, name: str) -> ResidentExperts:
     return ResidentExperts(builder.kernels, *_gate_up_and_down(builder, name))
+
+
+def mtp_head(builder: Builder, model: Model, layer: list[Stage], final: Stage) -> MtpHead:
+    config = builder.config
+    stack = Stack([layer], final, config.rope, builder.kernels)
+    builder.finish()
+    has_more = config.vocab_size > SHORTLIST
+    shortlist = model.lm_head.take_rows(slice(SHORTLIST)) if has_more else None
+    mx.eval(shortlist and shortlist.arrays)  # These are views, and take no memory.
+    identity = partial(builder.identity.digest, None)
+    return MtpHead(stack, identity, model.lm_head, shortlist, math.prod(config.residual_shape))
 
 
 def _gate_up_and_down(builder: Builder, name: str) -> tuple[Projection, Linear]:

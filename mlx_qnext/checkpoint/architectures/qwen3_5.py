@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import ClassVar
 
 import mlx.core as mx
 
@@ -34,8 +35,8 @@ from mlx_qnext.model.config import (
     MoeConfig,
 )
 from mlx_qnext.model.model import Model
-from mlx_qnext.model.mtp import SHORTLIST, MtpHead, MtpInput
-from mlx_qnext.model.stack import Stack, Stage
+from mlx_qnext.model.mtp import MtpHead, MtpInput
+from mlx_qnext.model.stack import Stage
 
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -49,7 +50,7 @@ _rope_settings = partial(rope_settings, partial_rotary_factor=0.25)
 
 
 class QwenHybrid(Architecture):
-    model_types = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
     is_hybrid = True
 
     def parse_config(self, settings: Settings) -> ModelConfig:
@@ -89,14 +90,8 @@ class QwenHybrid(Architecture):
         )
 
     def layer_tensors(self, config: ModelConfig, layer: LayerConfig) -> Table:
-        hidden, interleaved = config.hidden_size, self.model_type == "qwen3_next"
-        mixer = (
-            under("self_attn", parts.attention_tensors(hidden, layer.mixer, zero_centred=True))
-            if isinstance(layer.mixer, AttentionConfig)
-            else under("linear_attn", parts.delta_net_tensors(hidden, layer.mixer, interleaved))
-        )
-        mlp = under("mlp", parts.mlp_tensors(hidden, layer.mlp))
-        return parts.pre_norm_tensors(hidden, zero_centred=True) | mixer | mlp
+        norms = parts.pre_norm_tensors(config.hidden_size, zero_centred=True)
+        return norms | self._block_tensors(config, layer)
 
     def final_tensors(self, config: ModelConfig) -> Table:
         return {"norm.weight": TensorSpec((config.hidden_size,), zero_centred=True)}
@@ -111,13 +106,7 @@ class QwenHybrid(Architecture):
         return table
 
     def build_layer(self, builder: Builder, name: str, layer: LayerConfig) -> list[Stage]:
-        mixer = (
-            parts.attention(builder, f"{name}.self_attn", layer.mixer)
-            if isinstance(layer.mixer, AttentionConfig)
-            else parts.delta_net(builder, f"{name}.linear_attn", layer.mixer)
-        )
-        mlp = parts.mlp(builder, f"{name}.mlp", layer.mlp)
-        return parts.pre_norm_layer(builder, name, mixer, mlp)
+        return parts.pre_norm_layer(builder, name, *self._build_blocks(builder, name, layer))
 
     def build_final(self, builder: Builder) -> Stage:
         return parts.add_norm(builder, "norm")
@@ -129,13 +118,7 @@ class QwenHybrid(Architecture):
         gains = [builder.vector(name, builder.dtype) for name in _MTP_NORMS]
         first = Stage(MtpInput(model.embedding.table, gains, config.norm_eps, builder.linear("fc")))
         layer = [first, *self.build_layer(builder, "layers.0", config.mtp_layer)]
-        stack = Stack([layer], self.build_final(builder), config.rope, builder.kernels)
-        builder.finish()
-        has_more = config.vocab_size > SHORTLIST
-        shortlist = model.lm_head.take_rows(slice(SHORTLIST)) if has_more else None
-        mx.eval(shortlist and shortlist.arrays)  # These are views, and take no memory.
-        identity = partial(builder.identity.digest, None)
-        return MtpHead(stack, identity, model.lm_head, shortlist)
+        return parts.mtp_head(builder, model, layer, self.build_final(builder))
 
     def normalize(self, parts: Parts, settings: Settings) -> None:
         # MLX's converters add one to the norms and move the conv's axis. Only the axis shows it.
@@ -174,6 +157,26 @@ class QwenHybrid(Architecture):
             text.pop("norm_topk_prob", None)  # transformers ignores it here, and mlx-lm would not.
         return settings
 
+    def _block_tensors(self, config: ModelConfig, layer: LayerConfig) -> Table:
+        hidden, interleaved = config.hidden_size, self.model_type == "qwen3_next"
+        mixer = (
+            under("self_attn", parts.attention_tensors(hidden, layer.mixer, zero_centred=True))
+            if isinstance(layer.mixer, AttentionConfig)
+            else under("linear_attn", parts.delta_net_tensors(hidden, layer.mixer, interleaved))
+        )
+        return mixer | under("mlp", parts.mlp_tensors(hidden, layer.mlp))
+
+    def _build_blocks(
+        self, builder: Builder, name: str, layer: LayerConfig
+    ) -> tuple[list[Stage], list[Stage]]:
+        """-> the mixer and the MLP."""
+        mixer = (
+            parts.attention(builder, f"{name}.self_attn", layer.mixer)
+            if isinstance(layer.mixer, AttentionConfig)
+            else parts.delta_net(builder, f"{name}.linear_attn", layer.mixer)
+        )
+        return mixer, parts.mlp(builder, f"{name}.mlp", layer.mlp)
+
     def _mlp(self, text: Settings, index: int) -> MlpConfig | MoeConfig:
         is_sparse, normalize = self.model_type == "qwen3_5_moe", True
         if self.model_type == "qwen3_next":
@@ -185,6 +188,9 @@ class QwenHybrid(Architecture):
             normalize = bool(text.get("norm_topk_prob", True))
         if not is_sparse:
             return MlpConfig(count(text, "intermediate_size"))
+        return self._moe(text, normalize)
+
+    def _moe(self, text: Settings, normalize: bool) -> MoeConfig:
         top = count(text, "num_experts_per_tok")
         return MoeConfig(
             Routing(count(text, "num_experts", least=top), top, normalize),
