@@ -14,6 +14,7 @@ from mlx_lm.utils import load_model
 import mlx_qnext as qn
 from mlx_qnext.checkpoint.architectures import ARCHITECTURES, architecture_of
 from mlx_qnext.checkpoint.layouts import sort_tensors
+from mlx_qnext.checkpoint.shards import take_tables
 from mlx_qnext.checkpoint.stored import held
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import MAX_STEP_TOKENS, ForwardBatch
@@ -39,13 +40,16 @@ from tests.support.tiny import TOKENS
 
 # These only vary the settings of another config's architecture.
 VARIANTS = ("next_unusual", "dense_text", "llama_biased", "llama_unusual", "qwen3_yarn")
+LENGTHY = (*VARIANTS, "qwen4_moe", "qwen4")
 GREEDY = {"temperature": 0, "max_tokens": 4, "logprobs": True}
 
-every_config = pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
-every_architecture = pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[pytest.mark.lengthy] * (n in VARIANTS)) for n in tiny.ALL_CONFIGS],
-)
+
+def marking_lengthy(*names):
+    cases = [pytest.param(n, marks=[pytest.mark.lengthy] * (n in names)) for n in tiny.ALL_CONFIGS]
+    return pytest.mark.parametrize("name", cases)
+
+
+every_config, every_architecture = marking_lengthy(), marking_lengthy(*LENGTHY)
 
 
 @pytest.fixture
@@ -65,7 +69,7 @@ def assert_same_reply(reply, other):
 
 
 def assert_same_ssm_state(cache, name):
-    if name in tiny.CONFIGS:
+    if name in tiny.HYBRID_CONFIGS:
         state = cache.fixed["layers.0.linear_attn.ssm_state"]
         assert_close(state[0, :2], tiny.reference(name)["memory"])
 
@@ -93,14 +97,15 @@ def test_every_architecture_has_a_tiny_config():
 def test_the_tensor_table_is_transformers_inventory(name):
     settings = tiny.ALL_CONFIGS[name]
     architecture = architecture_of(settings)
-    parts = sort_tensors({key: held(mx.zeros(x)) for key, x in tiny.inventory(name).items()})
-    architecture.normalize(parts, settings)
     config = architecture.parse_config(settings)
+    tensors = {key: held(mx.zeros(x)) for key, x in tiny.inventory(name).items()}
+    on_disk = take_tables(tensors, architecture.tensors(config))  # It checks their shapes.
+    architecture.normalize(parts := sort_tensors(tensors), settings)
     if name == "llama_unusual":  # Its config is silent, so the stored LM head decides.
         config = replace(config, tied_embeddings=False)
     tables = architecture.tensors(config), config.mtp_layer and architecture.mtp_tensors(config)
     for table, stored in zip(tables, (parts.text, parts.mtp), strict=True):
-        shapes = {key: spec.shape for key, spec in (table or {}).items()}
+        shapes = {key: spec.shape for key, spec in (table or {}).items() if key not in on_disk}
         assert shapes == {key: tensor.shape for key, tensor in stored.items()}
 
 
@@ -134,7 +139,7 @@ def test_a_long_chunk_goes_on_from_a_short_one_and_steps_from_it(folder, expecte
     assert_same_ssm_state(cache, name)
 
 
-@every_architecture
+@marking_lengthy(*LENGTHY, "flash_next")  # A CPU takes long to compile its elementwise code.
 @pytest.mark.parametrize(("lengths", "count"), [((5,), 1), ((3, 8), 2)], ids=["decode", "verify"])
 def test_compiled_steps_agree_with_transformers_and_reuse_their_traces(
     folder, expected, lengths, count
@@ -241,7 +246,7 @@ def test_sessions_and_sequences_go_on_in_a_new_engine(folder, expected, tmp_path
     assert reply.usage.cached_tokens == original.usage.cached_tokens > 0
 
 
-@every_config
+@pytest.mark.parametrize("name", tiny.CONFIGS | tiny.PLAIN_CONFIGS)  # mlx-lm has no Qwen4.
 @pytest.mark.parametrize("bits", [None, 4])
 def test_a_conversion_has_the_same_logits_here_and_in_mlx_lm(folder, expected, tmp_path, bits):
     converted = qn.convert(folder, tmp_path / "out", bits)
@@ -257,13 +262,15 @@ def test_a_conversion_has_the_same_logits_here_and_in_mlx_lm(folder, expected, t
 
 @every_architecture
 @pytest.mark.parametrize(("dtype", "kv_bits"), [("float32", None), ("bfloat16", 4), ("float16", 8)])
-def test_the_memory_estimate_has_the_real_caches_sizes(folder, dtype, kv_bits):
+def test_the_memory_estimate_has_the_real_caches_sizes(folder, name, dtype, kv_bits):
     engine = qn.load(folder, dtype=dtype, kv_bits=kv_bits)
     _, cache = forward(engine.model, TOKENS[:3], engine.scheduler.runner.new_cache(512))
     footprint = engine.memory.footprint
     assert footprint.fixed_state == sum(array.nbytes for array in cache.fixed.values())
     total = footprint.fixed_state + 512 * footprint.kv_per_token
-    assert total == sum(array.nbytes for array in cache.arrays())
+    spare = total - sum(array.nbytes for array in cache.arrays())
+    # A third of a block's key is rounded up to whole bytes.
+    assert 0 <= spare < 1024 if name == "qwen4_moe" else spare == 0
 
 
 @pytest.mark.oracle

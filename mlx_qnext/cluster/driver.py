@@ -146,7 +146,7 @@ class SplitModel:
         shadow = cache.shadow.append(mx.zeros((1, 2, count, 1), mx.uint8))
         after = SplitCache(self.driver, shadow, delta)
         start, inputs = (None, [x, starts]) if isinstance(starts, mx.array) else (starts[0], [x])
-        command = ["pass", after.number, cache.number, count, start]
+        command = ["pass", after.number, cache.number, batch.tokens[0].tolist(), start]
         return ForwardOutput(self.driver.run(command, inputs), after)
 
     def logits(self, hidden_states: mx.array) -> mx.array:

@@ -17,7 +17,6 @@ from mlx_qnext.engine.sequence import UPKEEP_EVERY
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.config import ModelConfig
 from mlx_qnext.model.mlp import Experts, ResidentExperts
-from mlx_qnext.model.residual import add_residual
 from mlx_qnext.model.stack import Stack, Stage
 
 Command = list[Any]  # A verb and its arguments, as JSON data.
@@ -56,20 +55,21 @@ class Rank:
                     caches[number] = caches[source].reserve(total, copy)
                 case ["move", number, source, old, new]:
                     caches[number] = caches[source].moved(caches[old], caches[new])
-                case ["pass", number, source, count, start]:
-                    result, caches[number] = self._run(caches[source], count, start, inputs)
-                    release_scratch(count)
+                case ["pass", number, source, tokens, start]:
+                    result, caches[number] = self._run(caches[source], tokens, start, inputs)
+                    release_scratch(len(tokens))
                     if caches[number].lengths[0] % UPKEEP_EVERY == 0:
                         mx.clear_cache()
                     return result
         return None
 
     def _run(
-        self, cache: ModelCache, count: int, start: int | None, inputs: tuple[mx.array, ...]
+        self, cache: ModelCache, tokens: list[int], start: int | None, inputs: tuple[mx.array, ...]
     ) -> tuple[mx.array, ModelCache]:
         """`inputs` are x [1, count, hidden] and, with no `start`, positions [1, count, pairs]."""
-        link, config = self.link, self.config
-        x = inputs[0] if inputs else mx.zeros((1, count, config.hidden_size), self.dtype)
+        link, config, count = self.link, self.config, len(tokens)
+        hidden = mx.zeros((1, count, config.hidden_size), self.dtype)
+        x = inputs[0] if inputs else hidden
         starts: list[int] | mx.array
         if start is None:
             starts = link.all_sum(inputs[1] if inputs else mx.zeros((1, count, config.rope.pairs)))
@@ -78,14 +78,14 @@ class Rank:
         if not self.is_pipeline:
             x = link.all_sum(x)
         elif link.rank:
-            x = link.receive_like(x)
-        x, context = self.stack([x], starts, cache, stepwise=count == 1)
+            x = link.receive_like(mx.zeros((1, count, *config.residual_shape), self.dtype))
+        x, context = self.stack([x], starts, cache, stepwise=count == 1, tokens=mx.array([tokens]))
         lengths = (cache.lengths[0] + count,)
         after = replace(cache, lengths=lengths, fixed=context.fixed, appended=context.appended)
         mx.eval(x, after.arrays())
         if self.is_pipeline:
             link.send_to_next(x)
-            x = x if link.rank else link.receive_like(x)
+            x = x if link.rank else link.receive_like(hidden)
         return x, after
 
 
@@ -100,8 +100,9 @@ def build_stack(share: Share, builder: Builder, link: Link, is_pipeline: bool) -
         all_sum = Stage(lambda context, part: [link.all_sum(part)], traceable=False)
         builder = replace(builder, make_experts=own_experts, after_block=[all_sum])
     sends_residual = is_pipeline and link.rank < link.size - 1
-    final = Stage(add_residual) if sends_residual else None
-    return share.checkpoint.architecture.build_stack(builder, share.layers, final)
+    architecture = share.checkpoint.architecture
+    final = architecture.build_handoff(builder) if sends_residual else None
+    return architecture.build_stack(builder, share.layers, final)
 
 
 def _run_own_experts(

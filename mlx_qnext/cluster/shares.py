@@ -61,7 +61,7 @@ def tensor_share(whole: Checkpoint, rank: int, ranks: int) -> Share:
             weights[name] = _rows(weight, [cuts.part(height, "rows")])
         elif part in ("o_proj", "out_proj", "down_proj") and name.endswith(".weight"):
             weights[name] = _columns(name, weight, rank, ranks)
-        elif runs := cuts.rows.get(part):
+        elif parent in ("self_attn", "linear_attn") and (runs := cuts.rows.get(part)):
             weights[name] = _rows(weight, runs)
     return Share(replace(whole, config=config), range(len(config.layers)))
 

@@ -15,7 +15,7 @@ from tests.support import assert_close, open_tensors, relative_error, tiny
 from tests.support.converted import assert_same_tensors, our_logits, their_logits
 
 
-@pytest.mark.parametrize("name", tiny.ALL_CONFIGS)
+@pytest.mark.parametrize("name", tiny.CONFIGS | tiny.PLAIN_CONFIGS)
 def test_unquantized_output_gives_transformers_logits_here_and_in_mlx_lm(
     tiny_folder, tmp_path, name
 ):
