@@ -62,7 +62,15 @@ class Model:
         # A short pass gets its snapshots as a verified block would.
         verify = batch.verify or (stepwise and bool(batch.cuts))
         hidden_states, context = stack(
-            [x], starts, cache, stepwise, batch.eager, verify, batch.cuts, batch.tokens, batch.upcoming
+            [x],
+            starts,
+            cache,
+            stepwise,
+            batch.eager,
+            verify,
+            batch.cuts,
+            batch.tokens,
+            batch.upcoming,
         )
         lengths = tuple(length + count for length in cache.lengths)
         after = ModelCache(lengths, deltas, context.fixed, context.appended, cache.backlogs)

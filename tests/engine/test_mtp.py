@@ -132,7 +132,7 @@ def test_later_drafts_of_a_long_context_neither_wait_nor_write_its_buffer(
 
 
 def test_the_shortlist_drafts_until_the_text_leaves_it(monkeypatch):
-    for module in ("checkpoint.architectures.qwen3_5", "engine.drafters"):
+    for module in ("checkpoint.architectures.parts", "engine.drafters"):
         monkeypatch.setattr(f"mlx_qnext.{module}.SHORTLIST", 512)
     engine = qn.load("demo", dtype="float32", speculate=2)
     assert len(engine.speculator.mtp.shortlist.arrays[0]) == 512

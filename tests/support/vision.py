@@ -23,7 +23,9 @@ PREPROCESSOR = {
 
 def config(name="dense"):
     ids = ("vision_start", "vision_end", "image", "video")
-    settings = tiny.HYBRID_CONFIGS[name] | {f"{x}_token_id": FIRST_ID + n for n, x in enumerate(ids)}
+    settings = tiny.HYBRID_CONFIGS[name] | {
+        f"{x}_token_id": FIRST_ID + n for n, x in enumerate(ids)
+    }
     return settings | {"vision_config": settings["vision_config"] | {"depth": 2}}
 
 

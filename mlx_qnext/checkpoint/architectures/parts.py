@@ -132,7 +132,9 @@ def delta_net(builder: Builder, name: str, config: DeltaNetConfig) -> list[Stage
     return GatedDeltaNet(
         builder.kernels,
         builder.merge(inputs),
-        DeltaWeights(heads, taps, rate, dt_bias, gain, builder.config.norm_eps, config.sigmoid_gate),
+        DeltaWeights(
+            heads, taps, rate, dt_bias, gain, builder.config.norm_eps, config.sigmoid_gate
+        ),
         builder.linear(f"{name}.out_proj"),
         config.cache_entries(builder.cache_prefix + name, builder.dtype, builder.kv_bits),
         Scan(builder.kernels, heads, builder.dtype),
