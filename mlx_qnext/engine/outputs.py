@@ -121,7 +121,7 @@ class Reply:
             parts[-1].stop_string,
             [entry for part in parts for entry in part.logprobs],
             [entry for part in parts for entry in part.prompt_logprobs],
-            parts[-1].response_format,  # type: ignore[attr-defined]
+            parts[-1].response_format,
         )
 
 

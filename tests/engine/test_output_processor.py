@@ -169,6 +169,6 @@ def test_a_seed_repeats_a_sampled_reply_and_its_sign_counts(tiny_folder):
 
 
 def test_bad_input_raises_before_the_first_piece(saying):
-    for messages in ([], [{"role": "user", "content": ""}], "Hi"):
+    for messages in ([], [{"role": "user", "content": ""}], "", {"role": "user", "content": "Hi"}):
         with pytest.raises(qn.QNextError):
             saying("x").stream(messages)
