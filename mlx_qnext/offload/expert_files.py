@@ -76,6 +76,7 @@ class ExpertFiles:
                 layout = [(m.quant, [(p.shape, p.dtype) for p in m.parts]) for m in matrices]
                 groups[repr(layout)][layer] = matrices
         self.groups = list(groups.values())
+        self.matrices = [x for group in self.groups for layer in group.values() for x in layer]
 
     @property
     def least_bytes(self) -> int:
@@ -106,5 +107,8 @@ class ExpertFiles:
 
 
 def layer_bytes(group: Group) -> int:
-    matrices = next(iter(group.values()))
-    return sum(part.shape[0] * part.size for matrix in matrices for part in matrix.parts)
+    return sum(part.shape[0] * part.size for part in parts_of(next(iter(group.values()))))
+
+
+def parts_of(matrices: list[Matrix]) -> list[Part]:
+    return [part for matrix in matrices for part in matrix.parts]

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -35,30 +35,36 @@ class WeightFile:
 Read = tuple[WeightFile, int, memoryview]
 
 
-class _Batch:
+class Batch:
     """One thread's reads, prepared so that it runs no Python between them."""
 
     def __init__(self, reads: Sequence[Read]) -> None:
         files, offsets, places = zip(*reads, strict=True)
         descriptors = [file.descriptor for file in files]
-        self.reads, self.total = reads, 0
+        self.reads, self.total, self._size = reads, 0, sum(map(len, places))
         self._counts: Iterator[int] = map(os.preadv, descriptors, zip(places), offsets)
         self._lock = threading.Lock()
 
     def run(self) -> None:
         """Do the reads, or wait for the thread that is doing them."""
         with self._lock:
-            try:
+            with suppress(OSError):  # The batch is then incomplete, which its owner checks.
                 self.total += sum(self._counts)
-            except OSError:
-                self.total = -1
             self._counts = iter(())
+
+    def cancel(self) -> None:
+        """Skip the reads, unless a thread has begun them."""
+        self._counts = iter(())
+
+    @property
+    def is_complete(self) -> bool:
+        return self.total == self._size
 
 
 class Readers:
     def __init__(self) -> None:
-        self._queue: SimpleQueue[_Batch | None] = SimpleQueue()
-        self._started: list[_Batch] = []
+        self._queue: SimpleQueue[Batch | None] = SimpleQueue()
+        self._started: list[Batch] = []
         for _ in range(_THREADS - 1):
             threading.Thread(target=_work, args=(self._queue,), daemon=True).start()
             weakref.finalize(self, self._queue.put, None)
@@ -67,19 +73,27 @@ class Readers:
     def reading(self, reads: Iterable[Read], large: int) -> Iterator[None]:
         """Read during the block, and wait at its end. At most `large` threads share the work."""
         ways = min(large, _THREADS, len(every := list(reads)))
-        own, *others = batches = [_Batch(every[first::ways]) for first in range(ways)]
+        own, *others = batches = [Batch(every[first::ways]) for first in range(ways)]
         try:
-            for batch in others:
-                self._started.append(batch)  # First, so that no interrupt loses track of it.
-                self._queue.put(batch)
+            self._submit(others)
             own.run()
             yield
         finally:
             self.settle()
         for batch in batches:
-            if batch.total != sum(len(into) for _, _, into in batch.reads):
+            if not batch.is_complete:
                 for file, offset, into in batch.reads:  # Retry, to finish or to report the error.
                     file.read(offset, into)
+
+    def start(self, reads: Sequence[Read], ways: int) -> list[Batch]:
+        """Read in the background, in up to `ways` threads, until `settle`."""
+        self._submit(batches := [Batch(reads[n::ways]) for n in range(min(ways, len(reads)))])
+        return batches
+
+    def _submit(self, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            self._started.append(batch)  # First, so that no interrupt loses track of it.
+            self._queue.put(batch)
 
     def settle(self) -> None:
         """Wait for every read, including any that an interrupt left running."""
@@ -88,7 +102,7 @@ class Readers:
             self._started.pop()
 
 
-def _work(queue: SimpleQueue[_Batch | None]) -> None:
+def _work(queue: SimpleQueue[Batch | None]) -> None:
     while batch := queue.get():
         batch.run()
         del batch  # Its memoryviews would keep their arrays alive.

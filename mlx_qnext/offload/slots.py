@@ -1,7 +1,7 @@
 """The slots of the expert cache: their memory, and which expert each one holds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -34,7 +34,7 @@ class SlotArray:
                 )
 
     def open(self, slots: Sequence[int]) -> list[memoryview]:
-        """Each slot's bytes, for any thread to write. No GPU work may be reading the array."""
+        """Each slot's bytes, for any thread to write. No GPU work may be reading those slots."""
         if self._memory:
             return [self._memory[slot * self._size : (slot + 1) * self._size] for slot in slots]
         self._staged = slots, np.empty((len(slots), self._size), np.uint8)
@@ -70,15 +70,15 @@ class SlotTable:
 
     def rank(self, most: int) -> None:
         """Find the eviction candidates for a pass that needs at most this many experts."""
-        scores, count = self._scores[self._owners], min(most, self.slots.shape[1])
+        scores, count = self._scores[self._owners], min(most, len(self._owners))
         least = scores.argpartition(count - 1)[:count]
         self._ranked = least[scores[least].argsort()].tolist()
 
-    def vacate(self, count: int, layer: int, needed: Sequence[int]) -> list[int]:
-        """Free `count` slots, other than those of this layer's `needed` experts."""
-        if len(self._ranked) < len(needed):
-            self.rank(len(needed))
-        held = set(map(self.slots[layer].item, needed))
+    def vacate(self, count: int, layer: int, needed: Sequence[int], busy: Collection[int] = ()) -> list[int]:
+        """Free up to `count` slots, other than the `busy` and this layer's `needed` experts'."""
+        if len(self._ranked) < (most := len(needed) + len(busy)):
+            self.rank(most)
+        held = {*map(self.slots[layer].item, needed), *busy}
         vacated = [slot for slot in self._ranked if slot not in held][:count]
         self.free(vacated)
         return vacated
