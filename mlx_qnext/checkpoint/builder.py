@@ -29,7 +29,7 @@ class Builder:
     kernels: Kernels
     dtype: mx.Dtype
     kv_bits: int | None = None
-    make_experts: Callable[["Builder", str], Experts] | None = None
+    make_experts: Callable[["Builder", str, Projection], Experts] | None = None
     after_block: Sequence[Stage] = ()
     cache_prefix: str = ""  # Keeps a drafter's cache entries apart from the model's.
     taps: Collection[int] = ()  # The layers whose outputs a drafter reads.

@@ -16,6 +16,7 @@ from mlx_qnext.engine.prefill import release_scratch
 from mlx_qnext.engine.sequence import UPKEEP_EVERY
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.config import ModelConfig
+from mlx_qnext.model.linear import Projection
 from mlx_qnext.model.mlp import Experts, ResidentExperts
 from mlx_qnext.model.residual import add_residual
 from mlx_qnext.model.stack import Stack, Stage
@@ -92,7 +93,7 @@ class Rank:
 def build_stack(share: Share, builder: Builder, link: Link, is_pipeline: bool) -> Stack:
     """A pipeline rank gets some of the layers, and a tensor-parallel rank a part of each."""
 
-    def own_experts(builder: Builder, name: str) -> Experts:
+    def own_experts(builder: Builder, name: str, router: Projection) -> Experts:
         experts = resident_experts(builder, name)
         return partial(_run_own_experts, experts, link.rank * len(experts.down.arrays[0]))
 

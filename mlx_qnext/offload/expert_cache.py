@@ -91,7 +91,7 @@ class ExpertCache:
     ) -> tuple[mx.array, mx.array]:
         bank, payoff = self.banks[layer], self._payoffs[len(chosen) > MAX_STEP_TOKENS]
         table, row, logits = bank.table, bank.rows[layer], None
-        if self.prefetches and layer in self._next and payoff.should_guess():
+        if layer in self._next and payoff.should_guess() and self.prefetches:
             logits = self._next[layer][1](x).astype(mx.float32)
         try:  # No slot may be written while unfinished work still reads it.
             mx.async_eval(chosen, logits, self._in_use)
@@ -113,7 +113,7 @@ class ExpertCache:
         if logits is not None:
             self._start_prefetch(layer, np.asarray(logits), slots)
         if count := self._padding(bank, *slots.shape):
-            x = mx.pad(x, ((0, count), (0, 0)))
+            x = mx.pad(x, [(0, count), (0, 0)])
             slots = np.pad(slots, ((0, count), (0, 0)), constant_values=slots.max())
         self._in_use, rows = in_slots(x, mx.array(slots))
         return self._in_use, rows[: len(chosen)] if count else rows

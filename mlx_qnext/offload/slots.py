@@ -74,7 +74,9 @@ class SlotTable:
         least = scores.argpartition(count - 1)[:count]
         self._ranked = least[scores[least].argsort()].tolist()
 
-    def vacate(self, count: int, layer: int, needed: Sequence[int], busy: Collection[int] = ()) -> list[int]:
+    def vacate(
+        self, count: int, layer: int, needed: Sequence[int], busy: Collection[int] = ()
+    ) -> list[int]:
         """Free up to `count` slots, other than the `busy` and this layer's `needed` experts'."""
         if len(self._ranked) < (most := len(needed) + len(busy)):
             self.rank(most)

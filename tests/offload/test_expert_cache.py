@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import mlx.core as mx
@@ -27,7 +28,7 @@ from mlx_qnext.cli.main import main
 from mlx_qnext.engine import process
 from mlx_qnext.engine.options import DTYPES
 from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.offload import expert_cache, expert_files
+from mlx_qnext.offload import expert_cache, expert_files, guessing
 from tests.support import (
     assert_close,
     following_lines,
@@ -69,10 +70,19 @@ def memory_kind(request, monkeypatch):
         monkeypatch.setattr(expert_cache, "gpu_backend", lambda: backend)
 
 
-def read_from_slots(cache, layer, chosen, matrix):
-    """The chosen experts' packed weights, as the matmul of the bank's `matrix` would see them."""
+def read_from_slots(cache, layer, chosen, matrix, guess=None):
+    """The chosen experts' packed weights, as the matmul of the bank's `matrix` would see them.
+
+    `guess` is the layer that follows, and the logits that its router gives.
+    """
     linear = cache.banks[layer].linears[matrix]
+    cache._next = {layer: (guess[0], lambda x: guess[1])} if guess else {}
     return cache._run(layer, lambda x, slots: (linear.arrays[0][slots], None), None, chosen)[0]
+
+
+def favouring(experts):
+    """Logits for one token that rank these experts first."""
+    return mx.array([[99 - experts.index(n) if n in experts else -n for n in range(12)]])
 
 
 def offloaded(folder, share=0.5, dtype="float32", **options):
@@ -102,7 +112,8 @@ def test_logits_equal_the_resident_models(
     resident, engine = qn.load(folder, dtype=dtype), offloaded(folder, dtype=dtype)
     for pieces in (prefill_then_steps(), [tiny.TOKENS * 3]):
         assert mx.array_equal(run(engine.model, pieces)[0], run(resident.model, pieces)[0])
-    assert engine.experts.traffic.hits and engine.experts.traffic.misses > 48
+    traffic = engine.experts.traffic
+    assert traffic.hits and traffic.misses > 48 and traffic.prefetched_used
 
 
 @pytest.mark.parametrize("stored", FLOATS)
@@ -116,25 +127,28 @@ def test_types_convert_as_in_mlx(stored, dtype):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_chosen_experts_slot_always_holds_it(converted, seed, memory_kind, monkeypatch):
-    """Through evictions, sweeps and failed reads."""
+    """Through evictions, sweeps, guesses and failed reads."""
     chance, files = random.Random(seed), experts_of(folder := converted())
     cache = expert_cache.ExpertCache(files, int(files.least_bytes * (1 + seed * 0.7)))
     stored, read = open_stored(folder), os.preadv
     monkeypatch.setattr(expert_cache, "_WAVE", 5)
     damaged, failures = set(), 0
     monkeypatch.setattr(os, "preadv", lambda *x: 0 if x[2] % 31 in damaged else read(*x))
-    for _ in range(150):
-        layer, tokens = chance.choice(list(cache.banks)), chance.choice([1, 1, 2, 70])
+    layers = chance.choices(list(cache.banks), k=151)
+    for layer, following in pairwise(layers):
+        tokens = chance.choice([1, 1, 2, 70])
+        logits = mx.array([chance.sample(range(12), 12) for _ in range(tokens)])
+        guess = chance.choice([following] * 3 + layers[:1]), logits
         chosen = mx.array([chance.sample(range(12), 3) for _ in range(tokens)], mx.uint32)
         damaged = {chance.randrange(200)}
         try:
-            found = read_from_slots(cache, layer, chosen, -1)
+            found = read_from_slots(cache, layer, chosen, -1, guess)
         except qn.QNextError:
             failures += 1
             continue
         name = f"model.{layer}.down_proj.weight"
         assert mx.array_equal(found, stored[name].array[chosen])
-    assert failures
+    assert failures and cache.traffic.prefetched_used
 
 
 def interrupted(work, line):
@@ -163,29 +177,102 @@ def test_an_interrupt_at_any_line_leaves_every_slot_right(converted, memory_kind
     is_slow = False
 
     def late(*arguments):
-        time.sleep(0.02 * (is_slow and threading.current_thread() is not threading.main_thread()))
+        time.sleep(0.002 * (is_slow and threading.current_thread() is not threading.main_thread()))
         return read(*arguments)
 
-    def ask(layer, count):
-        chosen = mx.array([chance.sample(range(12), count)], mx.uint32)
-        found = read_from_slots(cache, layer, chosen, 0)
+    def ask(layer, experts=None, guess=None):
+        chosen = mx.array([experts or chance.sample(range(12), 12)], mx.uint32)
+        found = read_from_slots(cache, layer, chosen, 0, guess)
         name = f"model.{layer}.{{}}_proj.weight"
         halves = [stored[name.format(half)].array[chosen] for half in ("gate", "up")]
         assert mx.array_equal(found, mx.concatenate(halves, axis=2))
 
     monkeypatch.setattr(os, "preadv", late)
-    ask(layers[0], 12)
-    lines = interrupted(lambda: ask(layers[1], 3), None)
+
+    def two_layers():
+        ask(layers[1], [4, 5, 6], (layers[2], favouring([1, 2, 3])))
+        ask(layers[2], [1, 2, 9])
+
+    monkeypatch.setattr(guessing, "_REST", 0)
+    ask(layers[0])
+    lines = interrupted(two_layers, None)
     assert len(lines) > 60
     for line in lines:
-        ask(layers[0], 12)
+        ask(layers[0])
         is_slow = True
-        interrupted(lambda: ask(layers[1], 3), line)
-        time.sleep(0.003)  # For a reader that was left running to begin.
+        interrupted(two_layers, line)
+        time.sleep(0.001)  # For a reader that was left running to begin.
         is_slow = False
-        ask(layers[0], 12)
-        time.sleep(0.03)
-        ask(layers[0], 12)
+        ask(layers[0])
+        time.sleep(0.012)
+        ask(layers[0])
+
+
+def test_a_guess_is_read_while_the_layer_computes(converted, memory_kind, monkeypatch):
+    files, read, threads = experts_of(converted()), os.preadv, []
+    cache = expert_cache.ExpertCache(files, files.least_bytes)
+    first, second, *_ = cache.banks
+    done = threading.Semaphore(0)
+
+    def counted(*arguments):
+        threads.append(threading.current_thread())
+        return (read(*arguments), done.release())[0]
+
+    monkeypatch.setattr(os, "preadv", counted)
+    read_from_slots(cache, first, mx.array([[0, 1, 2]]), 0, (second, favouring([7, 8, 9])))
+    assert all(done.acquire(timeout=60) for _ in range(9 * 6))
+    assert threading.current_thread() not in threads[9 * 3 :]
+    read_from_slots(cache, second, mx.array([[7, 8, 3]]), 0)
+    assert len(threads) == 9 * 7
+    assert cache.traffic == expert_cache.ExpertTraffic(
+        *(0, 6, 7 * files.least_bytes // 12),
+        guessed=3,
+        guessed_right=2,
+        right_by_chance=3 * 3 / 12,
+        prefetched=3,
+        prefetched_used=2,
+    )
+
+
+def test_guessing_stops_while_it_is_wrong_and_returns(converted, monkeypatch):
+    monkeypatch.setattr(guessing, "_TRIAL", 4)
+    monkeypatch.setattr(guessing, "_REST", 21)
+    files = experts_of(converted())
+    cache, guessed = expert_cache.ExpertCache(files, files.least_bytes), []
+    for layer, following in pairwise(list(cache.banks)[:2] * 15):
+        read_from_slots(cache, layer, mx.array([[0, 1, 2]]), 0, (following, favouring([7, 8, 9])))
+        guessed.append(cache.traffic.guessed // 3)
+    assert guessed[:7] == [0, 1, 2, 3, 4, 5, 5] and guessed[-5:] == [5, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(("waited", "pays"), [(0.0009, True), (0.0011, False)])
+def test_guessing_pays_if_it_costs_less_than_the_reads_that_it_saves(waited, pays):
+    payoff = guessing.Payoff()
+    for turn in range(guessing._TRIAL):
+        payoff.note_load(3, 0.006)
+        payoff.note_guess(turn % 2, waited)
+    assert payoff.should_guess() == pays
+
+
+def test_on_metal_a_short_prefill_has_the_rows_for_a_batched_product(converted, monkeypatch):
+    monkeypatch.setattr(expert_cache, "gpu_backend", lambda: "metal")
+    if gpu_backend() == "cuda":
+        pytest.skip("CUDA's memory is not unified.")
+    files = experts_of(converted())
+    assert expert_cache.ExpertCache(files, size := files.nbytes * 3 // 4).nbytes <= size
+    resident, engine = qn.load(converted(), dtype="float32"), offloaded(converted(), 0.95)
+    (slots,), rows, product = {x.slots for x in engine.experts.banks.values()}, set(), mx.gather_qmm
+
+    def noted(x, *arrays, **options):
+        rows.add((len(options["rhs_indices"]), options["sorted_indices"]))
+        return product(x, *arrays, **options)
+
+    monkeypatch.setattr("mlx_qnext.model.mlp._SORT_FROM", 48)
+    pieces = [(tiny.TOKENS * 2)[:17], [5]]
+    expected = run(resident.model, pieces)[0]
+    monkeypatch.setattr(mx, "gather_qmm", noted)
+    assert_close(run(engine.model, pieces)[0], expected)
+    assert 4 * slots > 17 * 3 and rows == {(-(-4 * slots // 3) * 3, True), (3, False)}
 
 
 def test_compiled_steps_give_the_resident_logits(converted, memory_kind):
@@ -212,7 +299,10 @@ def test_a_chunk_reads_each_expert_at_most_once(converted, monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda *x: reads.append((x[2], len(x[1][0]))) or read(*x))
     engine.forward(tiny.TOKENS * 2, sequence_id=1)
     traffic = engine.experts.traffic
-    assert len(reads) == len(set(reads)) == 9 * traffic.misses > 9 * 36
+    wasted = 9 * (traffic.guessed - traffic.guessed_right)
+    assert (
+        9 * 36 < 9 * traffic.misses <= len(reads) == len(set(reads)) <= 9 * traffic.misses + wasted
+    )
     assert sum(size for _, size in reads) == traffic.bytes_read
 
 
@@ -279,7 +369,9 @@ def test_a_checkpoint_of_four_times_the_budget_stays_within_it():
     assert figures["peak"] < figures["budget"] == budget / 1e9 and figures["share"] < 25
     # Each of 16 layers uses 2 experts of 3 matrices, at 4.5 bits.
     missed = 32 * (1 - figures["hit_rate"] / 100) * 3 * 128 * 64 * 4.5 / 8
-    assert figures["read_per_token"] == pytest.approx(missed / 1e6) != 0
+    assert (
+        0 < missed <= round(figures["read_per_token"] * 1e6) <= missed + 30 * 3 * 128 * 64 * 4.5 / 8
+    )
 
 
 def test_the_bench_measures_a_model_that_fits_only_from_disk(converted, monkeypatch, capsys):

@@ -139,11 +139,13 @@ def mlp(builder: Builder, name: str, config: MlpConfig | MoeConfig) -> list[Stag
         return MLP(builder.kernels, *_gate_up_and_down(builder, name)).stages()
     copies = mx.zeros(_FEW_ROWS_MULTIPLE, mx.uint32)
     shared_gate = builder.matrix(f"{name}.shared_expert_gate").take_rows(copies)
+    router = builder.merge([builder.matrix(f"{name}.gate"), shared_gate])
+    make, routed = builder.make_experts, f"{name}.switch_mlp"
     block = MixtureOfExperts(
         builder.kernels,
         config.routing,
-        builder.merge([builder.matrix(f"{name}.gate"), shared_gate]),
-        (builder.make_experts or resident_experts)(builder, f"{name}.switch_mlp"),
+        router,
+        make(builder, routed, router) if make else resident_experts(builder, routed),
         MLP(builder.kernels, *_gate_up_and_down(builder, f"{name}.shared_expert")),
     )
     return (FusedExperts.of(block) or block).stages()
