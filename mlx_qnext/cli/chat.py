@@ -4,21 +4,27 @@ import codecs
 import itertools
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.cli.choose import choose_model, remember
+from mlx_qnext.cli.files import LARGEST_TEXT, PHOTO_PIXELS, limited_text
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, System, with_flags
 from mlx_qnext.cli.precision import load_for_chat
 from mlx_qnext.cli.repl import library
-from mlx_qnext.cli.repl.chat import Chat
+from mlx_qnext.cli.repl.chat import Chat, Load
 from mlx_qnext.cli.repl.commands import obey
 from mlx_qnext.cli.terminal import note
+from mlx_qnext.engine.loading import open_model
+from mlx_qnext.engine.options import LoadOptions
+from mlx_qnext.engine.prefill_ahead import PrefillAhead
 from mlx_qnext.engine.sessions import read_session
 from mlx_qnext.errors import QNextError
-from mlx_qnext.util.files import decode_text
 
 
 @with_flags
@@ -33,6 +39,9 @@ def chat(
         bool | None,
         typer.Option(help="Keep the chat and what you type.", show_default="unless piped"),
     ] = None,
+    prefill_ahead: Annotated[
+        bool, typer.Option(help="Prefill the conversation and its files while you type.")
+    ] = True,
     system: System = None,
     flags: ReplyFlags,
     loading: LoadFlags,
@@ -57,24 +66,42 @@ def chat(
     # mlx.launch puts a pipe between the terminal and the chat.
     keeps = bool(sys.stdin.isatty() or file or loading.split) if save is None else save
     engine, reload = load_for_chat(model, loading, saved, sys.stdin.isatty(), drafter)
-    talk = Chat(engine, keeps, reload)
+    talk = Chat(engine, keeps, reload, _finder(engine.session([], {}).model, loading))
     given = {name: value for name, value in flags.items() if value is not None}
     talk.check(given, system or "")
     remember(model)
     if file:
         talk.load(file)
+    else:  # A saved chat keeps the size that its state was computed with.
+        talk.conversation.options["max_pixels"] = PHOTO_PIXELS
     talk.conversation.options |= given
     if system is not None:
         talk.conversation.system = system
-    _converse(talk, keep_history=keeps)
+    _converse(talk, keeps, prefill_ahead and not loading.split)
 
 
-def _converse(chat: Chat, keep_history: bool) -> None:
-    for closing in (signal.SIGHUP, signal.SIGTERM):  # Exit cleanly, so that the chat is saved.
-        signal.signal(closing, lambda number, _: sys.exit(128 + number))
+def _finder(first: str, loading: LoadFlags) -> Callable[[str], Load]:
+    """For `/model`. It downloads and checks a model while the current one is still loaded."""
+
+    def find(name: str) -> Load:
+        if loading.split:
+            raise QNextError("A split model cannot be changed in mid-chat. Launch the chat again.")
+        flags = LoadFlags(loading)
+        if locate(name).resolve() != locate(first).resolve():  # These belong to the first model.
+            flags.update(adapter=None, mtp=None, draft="off" if flags["draft"] == "off" else None)
+        open_model(name, LoadOptions())
+        return partial(load_for_chat, name, flags, None, sys.stdin.isatty())
+
+    return find
+
+
+def _converse(chat: Chat, keep_history: bool, prefills_ahead: bool) -> None:
+    for ending in (signal.SIGHUP, signal.SIGTERM):  # Exit cleanly, so that the chat is saved.
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         if sys.stdin.isatty():
-            _typed(chat, keep_history)
+            with closing(PrefillAhead()) as ahead:
+                _typed(chat, keep_history, ahead if prefills_ahead else None)
         else:
             _piped(chat)
     except EOFError:
@@ -84,17 +111,20 @@ def _converse(chat: Chat, keep_history: bool) -> None:
         chat.close()
 
 
-def _typed(chat: Chat, keep_history: bool) -> None:
-    from mlx_qnext.cli.repl.editor import line_editor  # prompt_toolkit is slow to import.
+def _typed(chat: Chat, keep_history: bool, ahead: PrefillAhead | None) -> None:
+    # prompt_toolkit is slow to import.
+    from mlx_qnext.cli.repl.editor import PrefillStatus, confirm, line_editor
 
-    editor = line_editor(keep_history)
+    editor, chat.confirm = line_editor(keep_history), confirm
     note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.", dim=True)
     while True:
         line = None
         try:
             note("")
-            draft, chat.draft = chat.draft, ""
-            obey(chat, line := editor.prompt(default=draft))
+            draft, chat.draft, status = chat.draft, "", PrefillStatus(editor)
+            with chat.prefilling(ahead, status.update) if ahead else nullcontext():
+                line = editor.prompt(default=draft, rprompt=status)
+            obey(chat, line)
         except KeyboardInterrupt:
             chat.editing = False
             if line is not None:
@@ -107,9 +137,10 @@ def _typed(chat: Chat, keep_history: bool) -> None:
 def _piped(chat: Chat) -> None:
     """Each line is a message, answered before the next is read. An error ends the chat."""
     source = sys.stdin.buffer
-    first = source.readline()
+    next_line = partial(source.readline, LARGEST_TEXT + 1)
+    first = next_line()
     if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        first += source.read()  # UTF-16 cannot be split into lines at a single byte.
-    for data in itertools.chain([first], source):
-        for line in filter(str.strip, decode_text(data, "The piped input").split("\n")):
+        first += source.read(LARGEST_TEXT)  # UTF-16 cannot be split into lines at a single byte.
+    for data in itertools.chain([first], iter(next_line, b"")):
+        for line in filter(str.strip, limited_text(data, "The piped input").split("\n")):
             obey(chat, line)

@@ -10,13 +10,20 @@ from typing import Annotated
 
 import typer
 
+from mlx_qnext.cli.files import (
+    LARGEST_TEXT,
+    FileReader,
+    Part,
+    content_parts,
+    limited_text,
+    require_files,
+)
 from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, System, with_flags
 from mlx_qnext.cli.terminal import note, show_reply, status_line
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.errors import QNextError
-from mlx_qnext.media.sources import find
+from mlx_qnext.media.sources import find, local_path
 from mlx_qnext.text.messages import Json
-from mlx_qnext.util.files import decode_text
 
 _PATIENCE = 1  # Seconds of silence after which a split stops waiting for piped input.
 
@@ -27,6 +34,10 @@ def generate(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     prompt: Annotated[
         str | None, typer.Argument(help="The message. Piped input is added after it.")
+    ] = None,
+    file: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A text, a PDF, a folder or a quoted glob; repeatable."),
     ] = None,
     image: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="An image to show; repeatable.")
@@ -49,11 +60,19 @@ def generate(
         for path in paths or ():
             find(kind, path)  # Report a mistyped path before the model loads.
             pictures.append({"type": kind, kind: path})
-    if not (text := _message(prompt, is_split=bool(loading.split))) and not pictures:
+    for place in (files := [*map(local_path, file or ())]):
+        require_files(place)
+    if not (text := _message(prompt, is_split=bool(loading.split))) and not (pictures or files):
         raise QNextError("The prompt is empty. Give it as an argument, or pipe it in.")
-    content = [*pictures, {"type": "text", "text": text}] if pictures else text
-    messages: list[Json] = [*opening, {"role": "user", "content": content}]
     engine = loading.load(model)
+    parts: list[Part] = [*pictures]
+    reader = FileReader(engine, flags)
+    for place in files:
+        attachment = reader.read("file", place)
+        note(" ".join([f"Attached {attachment}.", *attachment.remarks]), dim=True)
+        parts += attachment.parts
+    content = content_parts([*parts, text]) if parts else text
+    messages: list[Json] = [*opening, {"role": "user", "content": content}]
     pieces = engine.stream(messages, **flags)
     if as_json:
         print(json.dumps(asdict(Reply.join(pieces))))
@@ -66,10 +85,10 @@ def generate(
 def _message(prompt: str | None, is_split: bool) -> str:
     data = b""
     if prompt == "-" or _input_is_redirected():
-        data = _input_if_it_ends() if is_split else sys.stdin.buffer.read()
+        data = _input_if_it_ends() if is_split else sys.stdin.buffer.read(LARGEST_TEXT + 1)
     elif is_split and sys.stdin and sys.stdin.isatty() and _has_input(within=0):
         note("The waiting input is not part of the prompt.")  # mlx.launch's ssh makes a terminal.
-    piped = decode_text(data, "The piped input").strip("\n")
+    piped = limited_text(data, "The piped input").strip("\n")
     parts = [part for part in (prompt if prompt != "-" else "", piped) if part and part.strip()]
     return "\n\n".join(parts)
 
@@ -78,9 +97,9 @@ def _input_if_it_ends() -> bytes:
     """Read standard input with a timeout, since mlx.launch never closes a rank's pipe."""
     pieces: list[bytes] = []
     while _has_input(within=_PATIENCE):
-        if not (piece := os.read(sys.stdin.fileno(), 2**20)):
+        pieces.append(piece := os.read(sys.stdin.fileno(), 2**20))
+        if not piece or sum(map(len, pieces)) > LARGEST_TEXT:
             return b"".join(pieces)
-        pieces.append(piece)
     if pieces:
         raise QNextError(
             "The piped input did not end, as it never does under mlx.launch. "

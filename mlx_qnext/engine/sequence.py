@@ -141,6 +141,10 @@ class Sequence:
         self._deliver, self._progress = deliver, progress
         self.outputs.start()
 
+    def truncate(self, length: int, turns: list[int]) -> None:
+        """Keep only the prompt's start, with these turn boundaries. Call it before submitting."""
+        self.prompt, self.turns = self.prompt[:length], turns
+
     def cancel(self) -> None:
         self.ended = True
 

@@ -22,3 +22,4 @@ class Clip:
     digest: bytes  # Of the shape and the pixels.
     tokens: int  # That the tower makes of it.
     seconds: tuple[float, ...] | None = None
+    is_reduced: bool = False  # `max_pixels` made this image file smaller than it would have been.

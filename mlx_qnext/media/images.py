@@ -25,18 +25,21 @@ _TURNS = {
 }
 
 
-def read_image(file: BinaryIO, name: str, settings: Settings, max_pixels: int | None) -> np.ndarray:
-    """[H, W, 3], at the size that the tower reads."""
+def read_image(
+    file: BinaryIO, name: str, settings: Settings, max_pixels: int | None
+) -> tuple[np.ndarray, bool]:
+    """[H, W, 3], at the size that the tower reads, and whether `max_pixels` reduced that."""
     with _decoding(name):
         image = _opened(file, name)
         check_shape(name, *image.size, MOST_PIXELS)
+        size = settings.size(*image.size, max_pixels)
+        is_reduced = size != settings.size(*image.size, None)
         if image.format in ("JPEG", "MPO") and image.width * image.height > _DRAFT_ABOVE:
-            size = settings.size(*image.size, max_pixels)
             image.draft(None, size)
             size = size[::-1] if _orientation(image) > 4 else size
-            return scaled(_upright(image), size)
+            return scaled(_upright(image), size), is_reduced
         image = _upright(image)
-    return scaled(image, settings.size(*image.size, max_pixels))
+    return scaled(image, settings.size(*image.size, max_pixels)), is_reduced
 
 
 def given_image(image: Image.Image) -> Image.Image:

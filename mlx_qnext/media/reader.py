@@ -5,6 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +87,8 @@ def _decoded(
         if kind == "image":
             from mlx_qnext.media.images import read_image
 
-            return _still(read_image(file, source.name, settings, max_pixels), settings)
+            pixels, is_reduced = read_image(file, source.name, settings, max_pixels)
+            return replace(_still(pixels, settings), is_reduced=is_reduced)
         from mlx_qnext.media.videos import read_video
 
         frames, seconds = read_video(file, source.name, settings, max_pixels, check)

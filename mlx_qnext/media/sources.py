@@ -75,7 +75,7 @@ def is_url(text: str) -> bool:
 def local_path(text: str) -> Path:
     """A path, or a file:// URL."""
     if not text.strip():
-        raise QNextError("The picture's path is empty. Give a file's path or a data URL.")
+        raise QNextError("The path is empty. Give a file's path or a data URL.")
     if match := _FILE_URL.match(text):
         return Path(unquote(text[match.end() :], errors="surrogateescape"))
     if match := _OTHER_URL.match(text):

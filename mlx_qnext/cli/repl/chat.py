@@ -1,36 +1,48 @@
 """A conversation with an engine: asks it, shows the reply, and keeps the chat on disk."""
 
+import os
 import sys
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from mlx_qnext.cli.files import content_parts
 from mlx_qnext.cli.precision import Reload
-from mlx_qnext.cli.repl.attachments import Picture, checked_part, without_lost_files
-from mlx_qnext.cli.repl.conversation import Conversation, summary, text_of
+from mlx_qnext.cli.repl.conversation import Conversation, picture_of, summary, text_of
 from mlx_qnext.cli.repl.library import Journal
 from mlx_qnext.cli.terminal import is_styled, note, show_reply, status_line
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.options import checked_dtype
 from mlx_qnext.engine.outputs import Reply
+from mlx_qnext.engine.prefill_ahead import PrefillAhead
+from mlx_qnext.engine.sequence import Progress
 from mlx_qnext.engine.sessions import Session, read_session
 from mlx_qnext.errors import ContextError, NotANumberError, QNextError
-from mlx_qnext.text.messages import Json
+from mlx_qnext.media.sources import is_data_url, local_path
+from mlx_qnext.text.messages import Json, take_media
 
 _WAY_ON = "/trim forgets the oldest turns, and then /retry asks again; /clear starts afresh."
 _DROP_IT = "/edit changes the message, and /undo drops it with its files."
 _OVERFLOWED = "float16 overflowed, so the model is loaded again in bfloat16 and starts over."
 _RECAP_CHARACTERS = 300
 
+Load = Callable[[], tuple[DirectEngine, Reload | None]]
+
 
 class Chat:
     def __init__(
-        self, engine: DirectEngine, keeps_journal: bool, reload: Reload | None = None
+        self,
+        engine: DirectEngine,
+        keeps_journal: bool,
+        reload: Reload | None = None,
+        find_model: Callable[[str], Load] | None = None,
     ) -> None:
-        """With `reload`, the chat may change the model's type."""
-        self._engine, self._reload = engine, reload
+        """With `reload`, the chat may change the model's type, and with `find_model` the model."""
+        self._engine, self._reload, self._find_model = engine, reload, find_model
         self._dtype: str | None = engine.session([], {}).loading.get("dtype")
-        self._is_stale = False  # The engine is closed, and has yet to be loaded in `_dtype`.
+        self._pending: Load | None = None  # The engine is closed, and this loads the next one.
+        self.confirm: Callable[[str, bool], bool] | None = None  # Takes a question and a default.
         self.conversation = Conversation()
         self.show_thinking = True
         self.draft = ""  # The text that the line editor starts with next time.
@@ -41,9 +53,9 @@ class Chat:
 
     @property
     def engine(self) -> DirectEngine:
-        """A change of type that fails or is interrupted is tried again at the next use."""
-        if self._reload and self._is_stale:
-            self._engine, self._is_stale = self._reload(self._dtype), False
+        """A load that fails or is interrupted is tried again at the next use."""
+        if self._pending:
+            self._load(self._pending)
         return self._engine
 
     @property
@@ -57,7 +69,7 @@ class Chat:
         self.conversation.unanswered = messages
         seen: list[Reply] = []
         try:
-            self._reply(without_lost_files(messages), seen)
+            self._reply(self.visible(messages, note), seen)
         except ContextError as error:
             raise ContextError(f"{error} {_WAY_ON if len(messages) > 2 else _DROP_IT}") from None
         except KeyboardInterrupt:
@@ -70,12 +82,48 @@ class Chat:
         if usage.prompt_tokens + usage.completion_tokens >= limit:
             note(f"The context is full. {_WAY_ON}")
 
-    def attach(self, pictures: list[Picture]) -> list[int]:
-        """Attach all of them, or none if one cannot be read. Returns each one's token count."""
-        waiting, options = self.conversation.attachments, self.conversation.options
-        checked = [checked_part(self.engine, options, *picture) for picture in pictures]
-        waiting.extend(part for part, _ in checked if part not in waiting)
-        return [tokens for _, tokens in checked]
+    @contextmanager
+    def prefilling(self, ahead: PrefillAhead, progress: Progress) -> Iterator[None]:
+        """Prefill what the next message will follow, until the block ends."""
+        talk = self.conversation
+        if not (self._pending or self.editing or talk.unanswered):
+            waiting: Json = {"role": "user", "content": content_parts(talk.attachments)}
+            *messages, waiting = self.visible([*talk.messages, waiting], warn=lambda _: None)
+            ahead.start(self.engine, messages, waiting["content"], dict(talk.options), progress)
+        try:
+            yield
+        finally:
+            ahead.stop()
+
+    def visible(self, messages: list[Json], warn: Callable[[str], None]) -> list[Json]:
+        """The messages to send, with a notice in place of each picture that cannot be seen."""
+        can_see = self.engine.has_vision_tower
+
+        def seen(part: Json) -> Json:
+            kind, source = picture_of(part)
+            if not source or (can_see and (is_data_url(source) or _is_file(source))):
+                return part
+            if can_see:
+                warn(f"Warning: {source} is gone. The model cannot see it until you put it back.")
+            return {"type": "text", "text": f"[This {kind} is no longer available.]\n"}
+
+        return [
+            message | {"content": [*map(seen, message["content"])]}
+            if isinstance(message.get("content"), list)
+            else message
+            for message in messages
+        ]
+
+    def change_model(self, name: str) -> None:
+        """The conversation is kept. If the new model fails to load, the old one comes back."""
+        if (find := self._find_model) is None:
+            raise QNextError("This chat cannot change its model. Start another chat.")
+        load, before = find(name), self.session.model
+        self._pending = lambda: find(before)()
+        self._engine.close()  # First, because the two models may not fit together.
+        self._load(load)
+        self._warn_if_blind()
+        self.changed()
 
     def check(self, options: Json, system: str = "") -> None:
         """Raise if the options are bad. `stream` checks them at once, and runs only when read."""
@@ -105,7 +153,7 @@ class Chat:
 
     def load(self, file: Path) -> None:
         saved, notice = read_session(file)
-        if self._reload and saved.model == self.session.model:
+        if saved.model == self.session.model:
             self._change_type(saved.loading.get("dtype"))  # Or its state would be of no use.
         session = self.engine.load_session(file)
         conversation = Conversation(list(session.messages), dict(session.options))
@@ -116,6 +164,7 @@ class Chat:
             conversation.options = {}
         # A damaged file may hold the user's edits, so it is never written over.
         self.switch(conversation, None if notice else file)
+        self._warn_if_blind()
         note(f"Opened {file.stem}. Turns so far: {conversation.turns}.", dim=True)
         for message in conversation.messages[-2:] if conversation.turns else ():
             text = f"> {summary(message)}" if message["role"] == "user" else text_of(message)
@@ -123,7 +172,7 @@ class Chat:
 
     def close(self) -> None:
         """Save the cache beside the messages, so that resuming needs no prefill."""
-        if self._journal and self._unsaved and not self._is_stale:
+        if self._journal and self._unsaved and not self._pending:
             try:
                 self.save(self._journal.write(self.session))
             except QNextError as error:
@@ -132,15 +181,24 @@ class Chat:
                 self._journal.written()
             self._unsaved = False
 
+    def _load(self, load: Load) -> None:
+        (self._engine, self._reload), self._pending = load(), None
+        self._dtype = self._engine.session([], {}).loading.get("dtype")
+
+    def _warn_if_blind(self) -> None:
+        everything = self.conversation.asking("")
+        if not self.engine.has_vision_tower and take_media(everything)[1]:
+            note("Warning: this model has no vision tower, so it cannot see this chat's pictures.")
+
     def _keep(self, messages: list[Json], reply: Reply) -> None:
         self.conversation.answer(messages, reply)
         self.changed()
 
     def _change_type(self, dtype: str | None) -> None:
-        if dtype != self._dtype:
+        if (reload := self._reload) and dtype != self._dtype:
             checked_dtype(dtype)
             self.close()
-            self._dtype, self._is_stale = dtype, True
+            self._dtype, self._pending = dtype, lambda: (reload(dtype), reload)
             self._engine.close()  # First, because two copies of the model may not fit.
 
     def _reply(self, messages: list[Json], seen: list[Reply]) -> None:
@@ -172,3 +230,10 @@ class Chat:
             for piece in pieces:
                 seen.append(piece)
                 view.add(piece)
+
+
+def _is_file(source: str) -> bool:
+    try:
+        return os.path.isfile(local_path(source))  # noqa: PTH113 (Path's can raise)
+    except QNextError:
+        return False

@@ -10,6 +10,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 
+from mlx_qnext.checkpoint.library import model_names
+from mlx_qnext.checkpoint.names import short_name
+from mlx_qnext.cli.choose import remember
+from mlx_qnext.cli.files import Attachment, FileReader
 from mlx_qnext.cli.options import ReplyFlags
 from mlx_qnext.cli.repl import attachments, library
 from mlx_qnext.cli.repl.chat import Chat
@@ -21,9 +25,10 @@ from mlx_qnext.errors import QNextError
 # A path such as /usr/bin, or a comment such as //, is a message.
 _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 _SETTINGS = [flag.name for flag in ReplyFlags.parameters]
+_MOST_OFFERED = 30  # Paths in one message. More than that are a listing.
 _KEYS = """
 Enter sends. Alt-Enter adds a line, and a paste is one message. Tab completes a command.
-Drag an image or a video into a message to attach it.
+Drag a file, a folder, an image or a video into a message to attach it.
 Ctrl-C stops a reply, and Ctrl-D leaves. To send a message that starts with /, put a space first."""
 
 
@@ -59,21 +64,52 @@ def _run(chat: Chat, name: str, argument: str) -> None:
     COMMANDS[name].run(chat, argument)
 
 
-def _send(chat: Chat, text: str, editing: bool, *named: attachments.Picture) -> None:
-    """Send `text` with its images and videos. Without text, they wait for the next message."""
+def _send(chat: Chat, text: str, editing: bool, *named: attachments.Named) -> None:
+    """Send `text` with its files. Without text, they wait for the next message."""
     found, text = attachments.dragged(text)
+    reader = FileReader(chat.engine, chat.conversation.options)
     try:
-        counts = chat.attach([*named, *found])
+        files = [reader.read(*each) for each in (*named, *found)]
     except QNextError as error:
         as_text = " To send a path as text, put it in `backticks`." if found else ""
         raise attachments.AttachError(f"{error}{as_text}") from None
-    for (_, path), tokens in zip([*named, *found], counts, strict=True):
+    agreed, text = _offer_paths(chat, reader, text)
+    for file in (*files, *agreed):
+        chat.conversation.attach(file.parts)
+    for file in files:
         which = "this" if text else "your next"
-        _confirm(f"{path.name} ({tokens:,} tokens) goes with {which} message.")
+        _confirm(" ".join([f"{file} goes with {which} message.", *file.remarks]))
+    if agreed and not text:
+        _confirm(f"{'They go' if agreed[1:] else 'It goes'} with your next message.")
     if text:
         chat.ask((chat.conversation.asking_again if editing else chat.conversation.asking)(text))
     else:
         chat.editing = editing
+
+
+def _offer_paths(chat: Chat, reader: FileReader, text: str) -> tuple[list[Attachment], str]:
+    """The files that `text` mentions, if the user wants them, and the text that is then left."""
+    if chat.confirm is None:
+        return [], text
+    found, files = attachments.mentions(text), {}
+    if len(paths := dict.fromkeys(each.path for each in found)) > _MOST_OFFERED:
+        _confirm(f"The message has {len(paths):,} paths, which stay text. /file attaches a folder.")
+        return [], text
+    for path in paths:
+        try:
+            files[path] = reader.read("file", path)
+        except QNextError as error:
+            if not attachments.with_names(text, found):  # There would be nothing else to send.
+                raise attachments.AttachError(str(error)) from None
+            _confirm(f"Not attached: {error}")
+    for remark in (remark for file in files.values() for remark in file.remarks):
+        _confirm(remark)
+    found = [each for each in found if each.path in files]
+    is_dragged = bool(found) and not text[: found[0].start].strip()
+    question = f"Attach {', '.join(map(str, files.values()))}?"
+    if found and chat.confirm(question, is_dragged):
+        return [*files.values()], attachments.with_names(text, found)
+    return [], text
 
 
 def _help(chat: Chat, _: str) -> None:
@@ -176,24 +212,23 @@ def _clear(chat: Chat, _: str) -> None:
     _confirm("The conversation is cleared.")
 
 
-def _file(chat: Chat, text: str) -> None:
-    path = attachments.typed_path(text)
-    attached = attachments.text_attachment(path)
-    tokens, limit = len(chat.engine.tokenizer.encode(attached)), chat.engine.context_limit
-    if tokens >= limit:
-        raise QNextError(
-            f"{path} has {tokens:,} tokens, and the context holds {limit:,}. Attach a part of it."
-        )
-    chat.conversation.attachments.append(attached)
-    _confirm(f"{path.name} ({tokens:,} tokens) goes with your next message.")
-
-
-def _picture(kind: str, chat: Chat, text: str) -> None:
+def _attach(kind: str, chat: Chat, text: str) -> None:
     try:
         path, question = attachments.path_and_question(text)
     except QNextError as error:
         raise attachments.AttachError(str(error)) from None
     _send(chat, question, False, (kind, path))
+
+
+def _model(chat: Chat, name: str) -> None:
+    if not name:
+        _report(f"This chat is with {short_name(chat.session.model)}.")
+        if names := model_names():
+            _confirm(f"/model NAME changes that. Downloaded: {', '.join(names)}.")
+        return
+    chat.change_model(str(attachments.typed_path(name)) if name[0] in "'\"/~" else name)
+    remember(chat.session.model)
+    _confirm(f"The conversation goes on with {short_name(chat.session.model)}.")
 
 
 def _save(chat: Chat, text: str) -> None:
@@ -258,9 +293,12 @@ COMMANDS = {
     "/undo": Command(_undo, "", "Remove the last turn"),
     "/trim": Command(_trim, "[N]", "Forget the oldest N turns; by default, half"),
     "/clear": Command(_clear, "", "Start again, with the same system prompt and settings"),
-    "/file": Command(_file, "PATH", "Attach a text file to the next message"),
-    "/image": Command(partial(_picture, "image"), "PATH [QUESTION]", "Show the model an image"),
-    "/video": Command(partial(_picture, "video"), "PATH [QUESTION]", "Show the model a video"),
+    "/model": Command(_model, "[NAME]", "Show the model, or go on with another", model_names),
+    "/file": Command(
+        partial(_attach, "file"), "PATH [QUESTION]", "Attach a text, a PDF, a folder or a glob"
+    ),
+    "/image": Command(partial(_attach, "image"), "PATH [QUESTION]", "Show the model an image"),
+    "/video": Command(partial(_attach, "video"), "PATH [QUESTION]", "Show the model a video"),
     "/save": Command(_save, "NAME", "Keep a copy of this conversation", _session_names),
     "/load": Command(_load, "NAME", "Open a saved conversation", _session_names),
     "/sessions": Command(_sessions, "", "List the saved conversations"),

@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from mlx_qnext.cli.files import Part, content_parts
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.errors import QNextError
 from mlx_qnext.media.sources import is_data_url
 from mlx_qnext.text.messages import Json, take_media
-
-Part = str | Json  # Text, or the content part of an image or a video.
 
 
 @dataclass
@@ -32,6 +31,10 @@ class Conversation:
     @property
     def turns(self) -> int:
         return len(_questions(self.messages))
+
+    def attach(self, parts: list[Part]) -> None:
+        if any(part not in self.attachments for part in parts):
+            self.attachments += parts
 
     def asking(self, text: str) -> list[Json]:
         """The messages followed by a new question, which takes the attachments."""
@@ -104,8 +107,7 @@ def _questions(messages: list[Json]) -> list[int]:
 
 def _question(parts: list[Part]) -> Json:
     """Attachments stay parts of their own, so that an edit can keep them."""
-    several = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
-    return {"role": "user", "content": several if len(parts) > 1 else parts[0]}
+    return {"role": "user", "content": content_parts(parts) if len(parts) > 1 else parts[0]}
 
 
 def _split(message: Json) -> tuple[list[Part], str]:

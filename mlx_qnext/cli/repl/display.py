@@ -17,7 +17,7 @@ from mlx_qnext.cli.repl.markdown import Line, render_markdown, split_finished
 from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.outputs import Reply
 
-LONG_PREFILL = 256  # Tokens, from which progress is shown.
+_LONG_PREFILL = 256  # Tokens.
 _FRAME_SECONDS = 0.05
 _DRAWING_SHARE = 0.1  # Drawing takes at most this share of the time.
 
@@ -34,7 +34,7 @@ class ReplyView:
 
     def progress(self, done: int, total: int) -> None:
         self._reused = done if self._reused is None else self._reused
-        if (new := total - self._reused) >= LONG_PREFILL:
+        if (new := total - self._reused) >= _LONG_PREFILL:
             row = Table.grid(padding=(0, 1))
             bar = ProgressBar(new, done - self._reused, width=min(self._console.width // 3, 30))
             row.add_row("Reading", bar, f"{done - self._reused:,} of {new:,} tokens", style="dim")

@@ -7,12 +7,16 @@ from contextlib import suppress
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
+from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from mlx_qnext.cli.choose import state_folder
 from mlx_qnext.cli.repl.commands import COMMANDS
+from mlx_qnext.cli.terminal import harmless
+
+_UNSHOWN = 128  # Tokens, which take too little time to be worth a status.
 
 
 def line_editor(keep_history: bool) -> PromptSession[str]:
@@ -27,6 +31,29 @@ def line_editor(keep_history: bool) -> PromptSession[str]:
         key_bindings=keys,
         output=create_output(sys.stderr),
     )
+
+
+def confirm(question: str, default: bool) -> bool:
+    choices = "[Y/n]" if default else "[y/N]"
+    session: PromptSession[str] = PromptSession(output=create_output(sys.stderr))
+    while True:
+        answer = session.prompt(f"{harmless(question)} {choices} ").strip().lower()
+        if answer in ("", "y", "yes", "n", "no"):
+            return answer.startswith("y") if answer else default
+
+
+class PrefillStatus:
+    """The background prefill's progress, at the right of the line. Any thread may update it."""
+
+    def __init__(self, editor: PromptSession[str]) -> None:
+        self._app, self._text = editor.app, ""
+
+    def __call__(self) -> StyleAndTextTuples:
+        return [] if self._app.is_done else [("ansibrightblack", self._text)]
+
+    def update(self, done: int, total: int) -> None:
+        self._text = f"reading {done:,} of {total:,} tokens" if total - done > _UNSHOWN else ""
+        self._app.invalidate()
 
 
 class CommandCompleter(Completer):

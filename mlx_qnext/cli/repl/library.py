@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from mlx_qnext.cli.choose import state_folder
-from mlx_qnext.cli.repl.attachments import fenced
+from mlx_qnext.cli.files import fenced
 from mlx_qnext.cli.repl.conversation import text_of
 from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.sessions import Session, session_files, write_session

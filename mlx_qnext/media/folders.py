@@ -1,0 +1,64 @@
+"""The files in a folder, or those that match a glob, less the hidden ones and what git ignores."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlx_qnext.errors import QNextError, first_line
+
+MOST_FILES = 5_000
+_MOST_VISITED = 100_000  # Files and folders that a glob may look at.
+
+
+def is_glob(text: str) -> bool:
+    """A ? at the end is a question's."""
+    return any(mark in text.rstrip("?") for mark in "*?[{")
+
+
+def files_at(place: Path) -> tuple[Path, list[Path]]:
+    """The folder that is searched, and its files in order. Symbolic links are not followed."""
+    from wcmatch import glob
+
+    whole = Path(os.path.abspath(place))  # noqa: PTH100 (Path's keeps "..")
+    folder = next(each for each in (whole, *whole.parents) if os.path.isdir(each))  # noqa: PTH112
+    parts = whole.relative_to(folder).parts or ("**",)
+    pattern, files = "/".join(parts), []
+    depth = None if "**" in parts else len(parts)
+    if depth is None and folder == folder.parent:
+        raise QNextError(f"{place} takes in the whole disk. Name a smaller folder.")
+    for visited, path in enumerate(_walk(folder, depth)):
+        is_file = not os.path.islink(path) and os.path.isfile(path)  # noqa: PTH113, PTH114
+        if is_file and glob.globmatch(
+            path.relative_to(folder), pattern, flags=glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
+        ):
+            files.append(path)
+        if len(files) > MOST_FILES or visited > _MOST_VISITED:
+            raise QNextError(
+                f"{place} takes in too many files: the limit is {MOST_FILES:,}, found among "
+                f"{_MOST_VISITED:,}. Name a smaller folder."
+            )
+    if not files:
+        raise QNextError(
+            f"No file was found for {place}. Hidden files, links and what .gitignore lists are "
+            "left out, unless you name each one."
+        )
+    return folder, sorted(files)
+
+
+def _walk(folder: Path, depth: int | None) -> Iterator[Path]:
+    import rignore
+
+    # As in git, the rules above the folder count only as far up as its repository goes.
+    in_repository = any(os.path.lexists(each / ".git") for each in (folder, *folder.parents))
+    try:
+        yield from rignore.walk(
+            folder,
+            read_ignore_files=False,
+            read_parents_ignores=in_repository,
+            require_git=in_repository,
+            max_depth=depth,
+        )
+    except OSError as error:
+        raise QNextError(
+            f"Cannot read all of {folder} ({first_line(error)}). Name a folder inside it."
+        ) from None
