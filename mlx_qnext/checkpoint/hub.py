@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from mlx_qnext.checkpoint import preflight
 from mlx_qnext.checkpoint.config import read_config
-from mlx_qnext.checkpoint.draft_config import naming_drafter, parse_draft_config
+from mlx_qnext.checkpoint.draft_config import is_drafter, naming_drafter, parse_draft_config
 from mlx_qnext.checkpoint.hub_cache import (
     CachedCopy,
     HubName,
@@ -67,14 +67,17 @@ class HubModel:
             raise QNextError(f"{whole} has no folder {name.subfolder}. Leave that part out.")
         return cls(name, found, files)
 
-    def checked_folder(self, role: Role = "model") -> Path:
-        """Download everything but the weights, and refuse a model that could not be loaded."""
+    def checked_folder(self, role: Role | None = "model") -> Path:
+        """Download everything but the weights, and refuse what could not be loaded in `role`.
+
+        With None, any role will do.
+        """
         self._check_files()
         settings = read_config(folder := self.fetch(small_names(self.files)))
-        if role == "draft":
+        if role == "draft" or (role is None and is_drafter(settings)):
             with naming_drafter(self.name):
                 parse_draft_config(settings)
-        elif not (role == "mtp" and preflight.is_mtp_head(settings)):
+        elif not (role != "model" and preflight.is_mtp_head(settings)):
             preflight.refuse_drafter(self.name, settings)
             preflight.check_settings(self.name, settings)
             if "tokenizer.json" not in self.files:
@@ -139,19 +142,23 @@ def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
     if name := HubName.parse(model):
         copy = cached_copy(name)
         return _completed(name, copy, role) if copy else download(name, role)
-    repository, _, tag = os.fspath(model).partition(":")
-    if tag and HubName.parse(repository):
-        raise QNextError(
-            f"The tag :{tag} picks a GGUF file, which mlx-qnext does not read. "
-            f"{preflight.GGUF_REMEDY} A branch or a commit goes after an @."
-        )
+    refuse_tag(os.fspath(model))
     raise QNextError(
         f"There is no folder {path}.{spelling_hint(str(path))} Name a model folder, a short name "
         "such as qwen3.5-4b, a Hugging Face model such as Qwen/Qwen3.5-4B, or 'demo'."
     )
 
 
-def download(name: HubName, role: Role = "model") -> Path:
+def refuse_tag(model: str) -> None:
+    repository, _, tag = model.partition(":")
+    if tag and HubName.parse(repository):
+        raise QNextError(
+            f"The tag :{tag} picks a GGUF file, which mlx-qnext does not read. "
+            f"{preflight.GGUF_REMEDY} A branch or a commit goes after an @."
+        )
+
+
+def download(name: HubName, role: Role | None = "model") -> Path:
     """Download the name's newest commit, less the files that the cache already has."""
     folder = _download_commit(HubModel.find(name), role)
     _move_branch(name)
@@ -199,7 +206,7 @@ def _completed(name: HubName, copy: CachedCopy, role: Role) -> Path:
     return copy.folder
 
 
-def _download_commit(model: HubModel, role: Role) -> Path:
+def _download_commit(model: HubModel, role: Role | None) -> Path:
     return model.fetch(weight_names(model.checked_folder(role), model.files))
 
 

@@ -3,7 +3,9 @@
 import itertools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
 from mlx_qnext.errors import QNextError
@@ -16,6 +18,7 @@ T = TypeVar("T")
 _MOST_WAITS = 5
 _LONGEST_WAIT = 600  # Seconds. The hub counts requests in windows of five minutes.
 _LONGEST_REASON = 500
+_is_offline = ContextVar("is_offline", default=False)
 
 
 class HubError(QNextError):
@@ -26,11 +29,23 @@ class HubError(QNextError):
         self.status = status
 
 
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within the block, this thread makes no request: `ask` fails as it would with no network."""
+    token = _is_offline.set(True)
+    try:
+        yield
+    finally:
+        _is_offline.reset(token)
+
+
 def ask(call: Callable[[], T], failure: str, remedy: str | None = None) -> T:
     """The result of `call`. An error says `failure`, then the hub's reason, and then a remedy.
 
     huggingface_hub waits out a rate limit during a transfer, but not in most other requests.
     """
+    if _is_offline.get():
+        raise HubError(f"{failure} (a running server downloads nothing). Run `mlx-qnext pull`.")
     waits = itertools.count()
     while True:
         try:

@@ -104,7 +104,7 @@ def plan_removal(model: str) -> Removal:
 def _conversion(name: str) -> Entry:
     folder, role, is_complete = library_folder() / name, None, False
     with suppress(QNextError, OSError):
-        role, is_complete = _role(folder), bool(weight_files(folder))
+        role, is_complete = role_of(folder), bool(weight_files(folder))
     is_complete &= folder.suffix != ".partial"
     return Entry(short_name(str(folder)), folder, _size(folder), role or "model", is_complete)
 
@@ -130,11 +130,11 @@ def _downloads(repository: "CachedRepoInfo") -> Iterator[Entry]:
                 continue
             seen |= weights
             with suppress(QNextError):  # Other programs keep other kinds of model here.
-                role, size = _role(folder), _blob_bytes(files)
+                role, size = role_of(folder), _blob_bytes(files)
                 yield Entry(short_name(str(name)), folder, size, role, is_complete, name)
 
 
-def _role(folder: Path) -> Role:
+def role_of(folder: Path) -> Role:
     """Raises if the folder holds nothing that we can run."""
     if is_drafter(settings := read_config(folder)):
         return "draft"

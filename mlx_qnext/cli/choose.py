@@ -43,7 +43,8 @@ def choose_model(or_demo: bool = True) -> str:
         if _is_qwen(_local_folder(last)):
             note(f"Using {short_name(last)}, which you used last.")
             return short_name(last)
-    for name in (*(str(library_folder() / x) for x in conversion_names()), *cached_names()):
+    conversions = [x for x in conversion_names() if not x.startswith(f"{hub.DEMO}-")]
+    for name in (*(str(library_folder() / x) for x in conversions), *cached_names()):
         with suppress(QNextError):  # A model that cannot be opened is passed over.
             if (folder := _local_folder(name)) and _is_qwen(folder):
                 context = open_model(folder, ModelOptions()).memory.longest_context

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from mlx_qnext.checkpoint.hub import DEMO
+from mlx_qnext.checkpoint.names import full_name
 from mlx_qnext.cli.choose import choose_model, state_folder
-from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, with_flags
+from mlx_qnext.cli.help import Command
+from mlx_qnext.cli.options import LoadFlags, ReplyFlags, model_argument, with_flags
 from mlx_qnext.cli.serve import ApiKey, check_key, log_to, running
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.errors import QNextError, first_line
@@ -46,7 +47,7 @@ class Target:
         return min(32_000, self.context // 4)
 
 
-class LaunchCommand(TyperCommand):
+class LaunchCommand(Command):
     """Keeps what follows `--` for the agent, even when MODEL is left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -59,10 +60,8 @@ class LaunchCommand(TyperCommand):
 def launch(
     *,
     ctx: typer.Context,
-    agent: Annotated[Agent, typer.Argument(help="The agent, which you have installed.")],
-    model: Annotated[
-        str | None, typer.Argument(help=f"{MODEL_HELP} By default, the running server's.")
-    ] = None,
+    agent: Annotated[Agent, typer.Argument(help="claude, codex or opencode, installed by you.")],
+    model: Annotated[str | None, model_argument("By default, the running server's.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: ApiKey = None,
     flags: ReplyFlags,
@@ -135,14 +134,17 @@ def _start_server(
         log_to(stack.enter_context(log.open("a")))
     except OSError as error:
         raise QNextError(f"Cannot write {log} ({first_line(error)}). Set XDG_STATE_HOME.") from None
-    url = stack.enter_context(running(model, flags, loading, port=port, api_key=key))
+    url = stack.enter_context(running([model], flags, loading, port=port, api_key=key))
     note(f"The server runs until the agent exits. Its log is {log}.", dim=True)
     return int(url.rpartition(":")[2])
 
 
 def _choose(cards: list[dict[str, Any]], model: str | None, port: int) -> dict[str, Any]:
+    def resolved(name: str) -> Path:
+        return Path(full_name(name)).resolve()
+
     for card in cards:
-        if Path(card["id"]).resolve() == Path(model).resolve() if model else card["id"] != DEMO:
+        if resolved(card["id"]) == resolved(model) if model else card["id"] != DEMO:
             return card
     served = ", ".join(card["id"] for card in cards)
     lack = f"not {model}" if model else "which is a toy and is used only if you name it"

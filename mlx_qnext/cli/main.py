@@ -1,15 +1,19 @@
 """The entry point: the commands, and what happens to errors and warnings."""
 
+import errno
 import io
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
-from mlx_qnext.cli import bench, chat, convert, doctor, generate, launch, serve
+from mlx_qnext.cli import bench, chat, convert, doctor, generate, launch, models, serve
 from mlx_qnext.cli.eval import evaluate
+from mlx_qnext.cli.help import Command
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.sessions import SessionWarning
 from mlx_qnext.errors import QNextError, explaining_watchdog
@@ -17,15 +21,28 @@ from mlx_qnext.version import __version__
 
 app = typer.Typer(
     no_args_is_help=True,
-    add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (chat.chat, generate.generate, serve.serve, convert.convert, doctor.doctor):
-    app.command()(command)
-app.command(cls=launch.LaunchCommand)(launch.launch)
-app.command()(bench.bench)
-app.command("eval")(evaluate)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "chat": chat.chat,
+    "generate": generate.generate,
+    "serve": serve.serve,
+    "launch": launch.launch,
+    "pull": models.pull,
+    "list": models.list_models,
+    "rm": models.remove,
+    "convert": convert.convert,
+    "doctor": doctor.doctor,
+    "bench": bench.bench,
+    "eval": evaluate,
+}
+for name, command in _COMMANDS.items():
+    kind = launch.LaunchCommand if name == "launch" else Command
+    # With no `short_help`, the list of commands would cut each summary off at one line.
+    summary = (command.__doc__ or "").partition("\n")[0].partition(". ")[0].rstrip(".")
+    app.command(name, cls=kind, short_help=f"{summary}.")(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -52,7 +69,23 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.simplefilter("always", SessionWarning)
         try:
             with explaining_watchdog():
-                app(arguments, prog_name="mlx-qnext")
+                _run(arguments)
         except QNextError as error:
             note(f"Error: {error}")
             sys.exit(1)
+
+
+def _run(arguments: list[str] | None) -> None:
+    try:
+        try:
+            app(arguments, prog_name="mlx-qnext")
+        finally:
+            if sys.stdout:
+                with suppress(BrokenPipeError):  # Its reader has all that it wanted.
+                    sys.stdout.flush()  # So that a buffered print fails here.
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python would try again at exit.
+        file = error.filename or "the output"
+        raise QNextError(f"Cannot write {file}: {error.strerror}. Free some space.") from None

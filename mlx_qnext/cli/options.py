@@ -3,23 +3,40 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any
 
 import typer
 
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER, DEMO_NOTICE, locate
 from mlx_qnext.cli.choose import missing_mtp, with_chosen_drafter
+from mlx_qnext.cli.help import complete_model
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.cluster.link import Link
 from mlx_qnext.cluster.loading import load_split
 from mlx_qnext.engine.engine import DirectEngine
-from mlx_qnext.engine.loading import MlxLmPlan, NativePlan, build, fit_to_budget, open_model
+from mlx_qnext.engine.loading import (
+    LoadPlan,
+    MlxLmPlan,
+    NativePlan,
+    build,
+    fit_to_budget,
+    open_model,
+)
 from mlx_qnext.engine.options import LoadOptions, Options, TemplateOptions
 from mlx_qnext.errors import QNextError
 
-MODEL_HELP = "A folder, a Hugging Face name, or 'demo' (a toy for trying the install)."
+MODEL_HELP = (
+    "A name from `mlx-qnext list`, a short name such as qwen3.5-4b, a Hugging Face name, "
+    "a folder, or demo (a toy for trying the install)."
+)
 _SAMPLING = "Sampling (defaults come from the model)"
+
+
+def model_argument(more: str = "", **options: Any) -> Any:
+    """MODEL, which the shell completes. `more` is added to its help."""
+    text = f"{MODEL_HELP} {more}".rstrip()
+    return typer.Argument(help=text, autocompletion=complete_model, **options)
 
 
 def _flag(
@@ -71,9 +88,15 @@ class LoadFlags(dict[str, Any]):
 
     def load(self, model: str, may_ask: bool = False, drafter: str | None = None) -> DirectEngine:
         """`drafter` is a saved chat's. It yields to the flags, and is left out if it cannot run."""
-        given = dict(self)
-        if given.pop("split", None) is not None:
+        if self.split is not None:
             return self._load_split(model)
+        return make_engine(self.plan(model, may_ask, drafter))
+
+    def plan(
+        self, model: str, may_ask: bool = False, drafter: str | None = None, alone: bool = False
+    ) -> LoadPlan:
+        """With `alone`, it plans for the whole budget, whatever other engines hold now."""
+        given = {name: value for name, value in self.items() if name != "split"}
         if locate(model) == DEMO_FOLDER:
             note(DEMO_NOTICE)
         if (length := given.pop("draft_depth", None)) is not None:
@@ -82,6 +105,8 @@ class LoadFlags(dict[str, Any]):
             given["speculate"] = length
         options = LoadOptions(**given)
         plan, spare = open_model(model, options), None
+        if alone:
+            plan = replace(plan, memory=plan.memory.beside(0))
         if isinstance(plan, NativePlan) and options.leaves_drafter_open:
             if options.draft is None:
                 plan = with_chosen_drafter(plan, may_ask, drafter)
@@ -89,15 +114,9 @@ class LoadFlags(dict[str, Any]):
         plan = fit_to_budget(plan, options, spare)
         if isinstance(plan, MlxLmPlan):
             note(f"{plan.reason}, so this model runs through mlx-lm.", dim=True)
-        engine = DirectEngine(build(plan))
-        if options.memory and engine.experts:  # Without the flag, `build` has warned.
-            kept = f"It keeps {engine.experts.share:.0%} of its experts in memory"
-            note(f"{kept} and reads the others from disk, which is slower.", dim=True)
-        if engine.speculator and (reason := engine.speculator.no_head):
-            note(f"It runs without an MTP head, because {reason}.", dim=True)
-        elif spare:
+        elif spare and plan.mtp:
             note(f"Drafting with {spare}.", dim=True)
-        return engine
+        return plan
 
     def follow(self, model: str | None) -> None:
         """In a split, every rank but 0 stays in this call to serve rank 0, and then exits."""
@@ -118,6 +137,20 @@ class LoadFlags(dict[str, Any]):
         if (engine := load_split(model, **options)) is None:
             raise typer.Exit
         return engine
+
+
+def make_engine(plan: LoadPlan, shares_budget: bool = False) -> DirectEngine:
+    """With `shares_budget`, even a budget that `memory` set is shared with the other engines."""
+    loaded = build(plan)
+    if shares_budget:
+        loaded = replace(loaded, options=replace(loaded.options, memory=None))
+    engine = DirectEngine(loaded)
+    if plan.options.memory and engine.experts:  # Without the flag, `build` has warned.
+        kept = f"It keeps {engine.experts.share:.0%} of its experts in memory"
+        note(f"{kept} and reads the others from disk, which is slower.", dim=True)
+    if engine.speculator and (reason := engine.speculator.no_head):
+        note(f"It runs without an MTP head, because {reason}.", dim=True)
+    return engine
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,22 +3,34 @@
 import logging
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Annotated, Any, TextIO
 
 import typer
 
+from mlx_qnext.checkpoint.config import stated_context
+from mlx_qnext.checkpoint.hub_requests import offline
+from mlx_qnext.checkpoint.names import full_name, short_name
 from mlx_qnext.checkpoint.tensors import allow_open_files
-from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, with_flags
+from mlx_qnext.cli.choose import choose_model, remember
+from mlx_qnext.cli.options import LoadFlags, ReplyFlags, make_engine, model_argument, with_flags
 from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import note
+from mlx_qnext.engine.disk_store import default_folder
+from mlx_qnext.engine.loading import NativePlan
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.service import Service
 from mlx_qnext.errors import QNextError
+from mlx_qnext.server.pool import ModelPool, PooledModel, Prepared
+from mlx_qnext.util.numbers import checked_number
 
 _QUEUE = 256
+_LONGEST_IDLE = 525_600  # Minutes: a year.
+_MODELS_HELP = "By default, the Qwen that you used last. With several, a request's model picks one."
 ApiKey = Annotated[
     str | None, typer.Option(envvar="MLX_QNEXT_API_KEY", help="The key that clients must send.")
 ]
@@ -27,12 +39,17 @@ ApiKey = Annotated[
 @with_flags
 def serve(
     *,
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    models: Annotated[list[str] | None, model_argument(_MODELS_HELP, metavar="MODEL")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: ApiKey = None,
+    idle_unload: Annotated[
+        float | None,
+        typer.Option(metavar="MINUTES", help="Free a model's memory after this long unused."),
+    ] = None,
     allow_origin: Annotated[
-        list[str] | None, typer.Option(help="Admit this web page's or app's origin; repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Admit this web page's or app's origin; repeatable."),
     ] = None,
     allow_host: Annotated[
         list[str] | None, typer.Option(help="Admit this name in the Host header; repeatable.")
@@ -51,22 +68,26 @@ def serve(
     loading: LoadFlags,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. Reply and sampling flags are the requests' defaults."""
-    loading.follow(model)
+    models = [*{full_name(name): name for name in models or ()}.values()]
+    _check_sharing(models, idle_unload, loading)
+    loading.follow(models[0] if models else None)
     check_key(api_key)
+    models = models or [choose_model(or_demo=False)]
     if not quiet:
         log_to(sys.stderr)
     access: dict[str, Any] = {"allow_origins": allow_origin or (), "allow_hosts": allow_host or ()}
     access["json_limits"] = json_limits
-    server = running(model, flags, loading, host, port, api_key, max_batch, max_queue, **access)
+    limits = max_batch, max_queue, idle_unload
+    server = running(models, flags, loading, host, port, api_key, *limits, **access)
     with suppress(KeyboardInterrupt), server as url:
-        note(f"Serving {model} at {url}. Ctrl-C stops it.")
+        note(f"Serving {', '.join(models)} at {url}. Ctrl-C stops it.")
         while True:
             time.sleep(1)  # A signal that lands on another thread does not end a wait.
 
 
 @contextmanager
 def running(
-    model: str,
+    models: list[str],
     flags: ReplyFlags,
     loading: LoadFlags,
     host: str = "127.0.0.1",
@@ -74,22 +95,33 @@ def running(
     api_key: str | None = None,
     max_batch: int = DEFAULT_BATCH,
     max_queue: int = _QUEUE,
+    idle_minutes: float | None = None,
     **access: Any,
 ) -> Iterator[str]:
-    """Takes the port, loads the model, and yields the server's URL."""
-    from mlx_qnext.server.running import is_loopback, listen, serving  # FastAPI is slow to import.
+    """Takes the port, loads the first model, and yields the server's URL."""
+    # FastAPI is slow to import.
+    from mlx_qnext.server.running import is_loopback, listen, serving_pool
 
     allow_open_files(max_batch + max_queue + 1024)  # Each connection is one.
     with listen(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             note(f"Warning: anyone who can reach {host} can use the model. Set --api-key.")
-        with closing(Service(lambda: loading.load(model), max_batch, max_queue)) as service:
-            _check(service, defaults := dict(flags))
-            if not loading.get("dtype") and prefers_float16(model):
-                note(ADVICE, dim=True)
+        is_serving = threading.Event()
+        if loading.split:
+            service = Service(partial(loading.load, models[0]), max_batch, max_queue)
+            pool = ModelPool.around(service, models[0])
+        else:
+            if loading.get("prompt_cache") is None:
+                loading = LoadFlags(loading | {"prompt_cache": str(default_folder())})
+            prepare = partial(_prepare, loading, max_batch, max_queue, is_serving)
+            pooled = [PooledModel(x, partial(prepare, x), _aliases(x)) for x in models]
+            pool = ModelPool(pooled, idle_minutes and idle_minutes * 60, max_queue)
+        with closing(pool):
+            _open(pool, defaults := dict(flags), loading)
+            is_serving.set()
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             access |= {"listener": listener, "api_key": api_key}
-            with serving(service, model, defaults=defaults, **access) as url:
+            with serving_pool(pool, defaults=defaults, **access) as url:
                 yield url
 
 
@@ -101,6 +133,51 @@ def check_key(api_key: str | None) -> None:
 def log_to(stream: TextIO) -> None:
     logging.basicConfig(stream=stream, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("mlx_qnext").setLevel(logging.INFO)
+
+
+def _check_sharing(models: list[str], idle_minutes: float | None, loading: LoadFlags) -> None:
+    if idle_minutes is not None:
+        checked_number("--idle-unload", idle_minutes, False, 0, _LONGEST_IDLE)
+    if loading.split and (len(models) > 1 or idle_minutes is not None):
+        raise QNextError("A split serves one model, and keeps it. Name one, with no --idle-unload.")
+    for flag in ("adapter", "draft", "mtp"):
+        if len(models) > 1 and loading.get(flag) not in (None, "off"):
+            raise QNextError(f"--{flag} belongs to one model. Name one, or leave the flag out.")
+
+
+def _aliases(model: str) -> list[str]:
+    return [full_name(model), short_name(full_name(model))]
+
+
+def _prepare(
+    loading: LoadFlags, max_batch: int, max_queue: int, is_serving: threading.Event, model: str
+) -> Prepared:
+    """Whatever a model needs is downloaded as the server starts, and never for a request."""
+    with offline() if is_serving.is_set() else nullcontext():
+        plan = loading.plan(model, alone=True)
+
+    def start() -> Service:
+        engine = make_engine(plan, shares_budget=True)  # On the pool's thread, not the service's.
+        return Service(lambda: engine, max_batch, max_queue)
+
+    native = plan.checkpoint.config.context_length if isinstance(plan, NativePlan) else None
+    context = plan.memory.context_limit(native or stated_context(plan.source.settings))
+    return Prepared(plan.memory, context, start)
+
+
+def _open(pool: ModelPool, defaults: dict[str, Any], loading: LoadFlags) -> None:
+    """Check every model and load the first, so that a mistake stops the command at once."""
+    first, *others = pool.models
+    for model in others:
+        model.context = model.prepare().context
+    lease = pool.lease(first)
+    _check(service := lease.ready.result(), defaults)
+    if not loading.get("dtype") and any(prefers_float16(model.name) for model in pool.models):
+        note(ADVICE, dim=True)
+    if folder := service.engine.prompt_cache:
+        note(f"Prompts are cached on disk in {folder}. `--prompt-cache off` turns that off.")
+    remember(first.name)
+    pool.release(lease)
 
 
 def _check(service: Service, defaults: dict[str, Any]) -> None:

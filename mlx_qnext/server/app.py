@@ -13,27 +13,28 @@ from starlette.routing import Route
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.handler import ADAPTERS, Handler
 from mlx_qnext.server.metrics import Metrics
-from mlx_qnext.server.prompts import Served
+from mlx_qnext.server.pool import ModelPool, PooledModel
 from mlx_qnext.text.messages import Json
 
 
-def make_app(served: Served, handler: Handler, metrics: Metrics) -> FastAPI:
+def make_app(pool: ModelPool, handler: Handler, metrics: Metrics) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.router.routes += [Route(path, handler, methods=["POST"]) for path in ADAPTERS]
-    card = _model_card(served)
+    started = int(time.time())
 
     @app.get("/v1/models")
     async def models() -> Response:
-        page = {"has_more": False, "first_id": served.name, "last_id": served.name}
-        return JSONResponse({"object": "list", "data": [card], **page})
+        cards = [_model_card(model, started) for model in pool.models]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return JSONResponse({"object": "list", "data": cards, **page})
 
     @app.get("/v1/models/{name:path}")
-    async def model() -> Response:
-        return JSONResponse(card)
+    async def model(name: str) -> Response:
+        return JSONResponse(_model_card(pool.find(name), started))
 
     @app.get("/health")
     async def health() -> Response:
-        if fault := served.service.fault():
+        if fault := pool.fault():
             return JSONResponse({"status": "failing", "reason": fault}, 503)
         return JSONResponse({"status": "ok"})
 
@@ -52,17 +53,17 @@ def make_app(served: Served, handler: Handler, metrics: Metrics) -> FastAPI:
     return app
 
 
-def _model_card(served: Served) -> Json:
+def _model_card(model: PooledModel, created: int) -> Json:
     """The fields of both vendors, since they share the route."""
-    now, limit = int(time.time()), served.service.engine.context_limit
     return {
-        "id": served.name,
+        "id": model.name,
         "object": "model",
-        "created": now,
+        "created": created,
         "owned_by": "mlx-qnext",
         "type": "model",
-        "display_name": served.name,
-        "created_at": datetime.fromtimestamp(now, UTC).isoformat(),
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": int(limit) if limit < math.inf else None,
+        "max_input_tokens": int(model.context) if model.context < math.inf else None,
+        "loaded": model.service is not None,
     }

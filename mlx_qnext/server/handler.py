@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -15,13 +16,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlx_qnext.engine.outputs import Reply
+from mlx_qnext.engine.sequence import Sequence
 from mlx_qnext.engine.service import BusyError
-from mlx_qnext.errors import QNextError
+from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.server import body
 from mlx_qnext.server.errors import GONE, Failure, failure_of
+from mlx_qnext.server.items import RecentItems
 from mlx_qnext.server.log import IgnoredFields, describe, log_request, logger
 from mlx_qnext.server.metrics import Metrics
 from mlx_qnext.server.outputs import OutputQueue
+from mlx_qnext.server.pool import STOPPING, Lease, ModelPool, PooledModel
 from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.anthropic import CountTokens, Messages
 from mlx_qnext.server.protocols.base import Adapter, encode
@@ -41,7 +45,7 @@ ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
 # engine, so the more requests are open, the less often each is written to.
 _PACE, _PACE_PER_REQUEST, _SLOWEST_PACE = 0.02, 0.008, 0.2
 _LARGE_BODY = 1 << 20  # Bytes.
-_STOPPING = "The server is stopping. Ask again once it is back."
+_REPLY_ROOM = 8192  # Tokens. Other models are unloaded if they leave a reply less than this.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -60,19 +64,25 @@ class _Call:
     cancelled: threading.Event = field(default_factory=threading.Event)
     streaming: Adapter | None = None  # Once the response has started, errors are its events.
     notes: list[str] = field(default_factory=list)
+    lease: Lease | None = None
 
     async def write(self, text: str, more: bool = True) -> None:
         await self.send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
 
 class Handler:
-    """The ASGI application behind the routes of `ADAPTERS`. `find` takes a request's `model`."""
+    """The ASGI application behind the routes of `ADAPTERS`. `defaults` are options."""
 
     def __init__(
-        self, find: Callable[[Any], Served], metrics: Metrics, keep_alive: float, json_limits: bool
+        self,
+        pool: ModelPool,
+        defaults: Json,
+        metrics: Metrics,
+        keep_alive: float,
+        json_limits: bool,
     ) -> None:
-        self._find, self._metrics, self._keep_alive = find, metrics, keep_alive
-        self._json_limits = json_limits
+        self._pool, self._metrics, self._keep_alive = pool, metrics, keep_alive
+        self._defaults, self._json_limits, self._items = defaults, json_limits, RecentItems()
         # Workers mostly wait for the decoders, so a request with many photos holds up no other.
         self._workers, self._decoders = ThreadPoolExecutor(64), ThreadPoolExecutor(2)
         # Parsing holds the GIL, so the event loop would wait for every large body parsed at once.
@@ -95,11 +105,15 @@ class Handler:
         try:
             last = await task
         except asyncio.CancelledError:
-            failure = failure_of(BusyError(_STOPPING)) if self._stopping else Failure(*GONE)
+            failure = failure_of(BusyError(STOPPING)) if self._stopping else Failure(*GONE)
         except Exception as error:
             failure = failure_of(error)
         self._tasks.discard(task)
         call.cancelled.set()
+        if call.lease:
+            self._pool.release(call.lease)
+            if len(self._pool.models) > 1:
+                call.label += f" {call.lease.model.name}"
         status, reason = (failure.status, failure.message) if failure else (200, "")
         seconds, lasts = time.monotonic() - started, call.outputs.lasts()
         self._metrics.produced([piece.usage for piece in lasts])
@@ -116,7 +130,7 @@ class Handler:
     async def _answer(self, call: _Call) -> str:
         """Returns the whole reply, or a stream's last events. A disconnect cancels this task."""
         if self._stopping:
-            raise BusyError(_STOPPING)
+            raise BusyError(STOPPING)
         raw, task = await body.read(call.http), asyncio.current_task()
 
         async def watch() -> None:
@@ -129,7 +143,7 @@ class Handler:
         try:
             parser = self._large_parser if len(raw) > _LARGE_BODY else self._workers
             fields = await asyncio.wrap_future(parser.submit(body.parse, raw, self._json_limits))
-            adapter, served = await self._off_loop(self._translate, call, fields)
+            adapter, served = await self._route(call, fields)
             self._ignored.note(call.http.scope["path"], adapter.body.model_extra or ())
             if len(requests := adapter.requests) > (most := served.service.capacity):
                 raise QNextError(f"This server takes {most} prompts at once. Split the request.")
@@ -147,12 +161,40 @@ class Handler:
             for request in requests:
                 request.cancel()
 
-    def _translate(self, call: _Call, fields: Json) -> tuple[Adapter, Served]:
-        builder = RequestBuilder(self._find(fields.get("model")), self._decoders, call.cancelled)
+    async def _route(self, call: _Call, fields: Json) -> tuple[Adapter, Served]:
+        """Translate the request for its model. If other models leave too little room, they go."""
+        model = self._pool.find(fields.get("model"))
+        served = await self._lease(call, model)
+        try:
+            adapter = await self._off_loop(self._translate, call, fields, served)
+        except ContextError:
+            if not self._pool.crowds(model, math.inf):
+                raise
+        else:
+            if not self._pool.crowds(model, max(map(_wanted_context, adapter.requests), default=0)):
+                return adapter, served
+        served = await self._lease(call, model, alone=True)
+        return await self._off_loop(self._translate, call, fields, served), served
+
+    async def _lease(self, call: _Call, model: PooledModel, alone: bool = False) -> Served:
+        if call.lease:  # Holding it while waiting could block the model that is waited for.
+            self._pool.release(call.lease)
+        call.lease = lease = self._pool.lease(model, alone)
+        try:
+            ready = lease.ready
+            service = ready.result() if ready.done() else await asyncio.wrap_future(ready)
+        except BusyError:
+            raise
+        except QNextError as error:
+            raise Failure(503, f"{model.name} cannot be loaded. {error}", "server_error") from error
+        return Served(service, model.name, self._defaults, self._items)
+
+    def _translate(self, call: _Call, fields: Json, served: Served) -> Adapter:
+        builder = RequestBuilder(served, self._decoders, call.cancelled)
         adapter = ADAPTERS[call.http.scope["path"]](fields, builder)
         if builder.left_out:
-            call.notes.append(f"parts that could not be shown: {builder.left_out}")
-        return adapter, builder.served
+            call.notes = [f"parts that could not be shown: {builder.left_out}"]
+        return adapter
 
     async def _stream(self, call: _Call, adapter: Adapter) -> str:
         def events(pieces: dict[int, Reply]) -> str:
@@ -190,3 +232,7 @@ class Handler:
 
     async def _off_loop(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._workers.submit(work, *arguments))
+
+
+def _wanted_context(request: Sequence) -> int:
+    return len(request.prompt) + min(request.options.max_tokens or _REPLY_ROOM, _REPLY_ROOM)

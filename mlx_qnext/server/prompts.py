@@ -4,7 +4,7 @@ import json
 import threading
 from collections import Counter
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -35,7 +35,7 @@ class Served:
     service: Service
     name: str
     defaults: Json
-    items: RecentItems = field(default_factory=RecentItems)
+    items: RecentItems
 
 
 class RequestBuilder:

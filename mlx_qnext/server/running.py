@@ -4,7 +4,8 @@ import ipaddress
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import uvicorn
 
@@ -14,7 +15,7 @@ from mlx_qnext.server.app import make_app
 from mlx_qnext.server.auth import Auth
 from mlx_qnext.server.handler import Handler
 from mlx_qnext.server.metrics import Metrics
-from mlx_qnext.server.prompts import Served
+from mlx_qnext.server.pool import ModelPool
 from mlx_qnext.text.messages import Json
 
 
@@ -42,10 +43,14 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
+def serving(service: Service, name: str, **options: Any) -> AbstractContextManager[str]:
+    """`serving_pool`, for one model that is already loaded."""
+    return serving_pool(ModelPool.around(service, name), **options)
+
+
 @contextmanager
-def serving(
-    service: Service,
-    name: str,
+def serving_pool(
+    pool: ModelPool,
     *,
     listener: socket.socket | None = None,
     api_key: str | None = None,
@@ -55,11 +60,11 @@ def serving(
     allow_origins: Sequence[str] = (),
     allow_hosts: Sequence[str] = (),
 ) -> Iterator[str]:
-    """Yields the base URL, without /v1; by default a free loopback port. `service` stays open."""
+    """Yields the base URL, without /v1; by default a free loopback port. `pool` stays open."""
     with listener or listen() as listener:
-        served, metrics = Served(service, name, defaults or {}), Metrics(service)
-        handler = Handler(lambda requested: served, metrics, keep_alive, json_limits)
-        app = make_app(served, handler, metrics)
+        metrics = Metrics(pool)
+        handler = Handler(pool, defaults or {}, metrics, keep_alive, json_limits)
+        app = make_app(pool, handler, metrics)
         config = uvicorn.Config(
             Auth(app, is_loopback(listener), api_key, allow_origins, allow_hosts),
             lifespan="off",
