@@ -181,7 +181,7 @@ class ModelPool:
         model = lease.model
         try:
             prepared = None if model.service else self._loading(model.prepare)
-            while self._others(model) and (lease.alone or (prepared and not _fits(prepared))):
+            while self._others(model) and (lease.alone or (prepared and not self._fits(prepared))):
                 if not self._unload_one_for(model):
                     return
             if prepared and not self._closed:
@@ -246,6 +246,13 @@ class ModelPool:
         else:
             _log.info("Unloaded %s %s.", model.name, reason)
 
+    def _fits(self, prepared: Prepared) -> bool:
+        with self._changed:  # Such a request may not yet hold the memory that was freed for it.
+            if any(lease.alone for model in self.models for lease in model.leases):
+                return False
+        beside = prepared.memory.beside(process.held_by_engines())
+        return beside.longest_context >= min(prepared.context, _WANTED_CONTEXT)
+
     def _others(self, model: PooledModel) -> list[PooledModel]:
         return [each for each in self.models if each.service and each is not model]
 
@@ -259,8 +266,3 @@ class ModelPool:
         for lease in leases.copy():
             self._waiting.remove(lease)
             lease.ready.set_exception(error)
-
-
-def _fits(prepared: Prepared) -> bool:
-    beside = prepared.memory.beside(process.held_by_engines())
-    return beside.longest_context >= min(prepared.context, _WANTED_CONTEXT)
