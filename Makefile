@@ -13,6 +13,7 @@ USES_LIBRARIES = tests/checkpoint/test_hub.py tests/conversion/test_hub.py tests
 
 run:
 	$(SETUP)
+	@echo "The command is $(BIN)/mlx-qnext. \`uv tool install .\` or \`pipx install .\` puts it on your PATH." >&2
 	@$(BIN)/mlx-qnext chat $(MODEL)
 
 test:
