@@ -4,6 +4,7 @@ It keeps no index, so it also shows what other programs have downloaded.
 """
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlx_qnext.checkpoint import preflight
+from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.draft_config import is_drafter
 from mlx_qnext.checkpoint.hub import DEMO, Role
@@ -140,6 +142,13 @@ def role_of(folder: Path) -> Role:
         return "draft"
     if preflight.is_mtp_head(settings):
         return "mtp"
+    # The class's name tells which others are language models. Asking mlx-lm would take seconds.
+    classes = str(settings.get("architectures") or "")
+    is_multimodal = "ForConditionalGeneration" in classes and "text_config" in settings
+    if architecture_of(settings) or is_multimodal or re.search("CausalLM|LMHead", classes):
+        return "model"
+    if classes:
+        raise QNextError(f"{folder} holds no language model.")
     preflight.check_settings(folder, settings)
     return "model"
 

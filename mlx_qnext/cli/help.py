@@ -1,5 +1,6 @@
 """The layout of `--help`, and the shell's completion of model names."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -37,7 +38,7 @@ class Command(TyperCommand):
                 sections["Arguments"].append((_argument(each), each.help or ""))
             elif not each.hidden:
                 heading = getattr(each, "rich_help_panel", None) or "Options"
-                sections[heading].append((_flag(each), _explanation(each)))
+                sections[heading].append((_flag(each, ctx), _explanation(each)))
         for heading, rows in sections.items():
             if rows:
                 with formatter.section(heading):
@@ -66,12 +67,12 @@ def _argument(argument: Any) -> str:
     return (argument.metavar or argument.name.upper()) + " ..." * (argument.nargs == -1)
 
 
-def _flag(option: Any) -> str:
+def _flag(option: Any, ctx: Any) -> str:
     names = ", ".join([*sorted(option.opts, key=len), *option.secondary_opts])
     if option.is_flag:
         return names
     named = (value for value, options in _VALUES.items() if option.name in options)
-    is_number = option.type.name.startswith(("int", "float"))
+    is_number = re.search(r"[ <](int|float)", option.get_help_record(ctx)[0].lower())
     return f"{names} {option.metavar or next(named, 'N' if is_number else 'TEXT')}"
 
 

@@ -14,12 +14,12 @@ import typer
 
 from mlx_qnext.checkpoint import hub, library
 from mlx_qnext.checkpoint.block_draft.published import published_drafter
-from mlx_qnext.checkpoint.config import stated_context
 from mlx_qnext.checkpoint.hub_cache import HubName, cached_copy
 from mlx_qnext.checkpoint.mtp import published_mtp
 from mlx_qnext.checkpoint.names import SHORT_NAMES, full_name, short_name, spelling_hint
 from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.cli.help import complete_download, complete_entry
+from mlx_qnext.cli.options import context_limit
 from mlx_qnext.cli.terminal import note, write
 from mlx_qnext.engine.disk_store import default_folder, empty_folder, folder_size
 from mlx_qnext.engine.loading import LoadPlan, MlxLmPlan, NativePlan, fit_to_budget, open_model
@@ -163,7 +163,7 @@ def _update(name: HubName, role: hub.Role | None) -> Path:
 
 
 def _describe(entry: library.Entry) -> _Row:
-    repository, kind = entry.hub_name and entry.hub_name.repository, _KINDS[entry.role]
+    repository, kind = entry.hub_name.repository if entry.hub_name else None, _KINDS[entry.role]
     row = _Row(entry.name, kind, repository, str(entry.folder), entry.size, entry.is_complete)
     if entry.role == "model" and entry.is_complete:
         try:
@@ -177,7 +177,7 @@ def _describe(entry: library.Entry) -> _Row:
             row.problem = str(error)
         else:
             row.fits, row.offloads = True, isinstance(plan, NativePlan) and bool(plan.offload)
-            row.context = int(plan.memory.context_limit(stated_context(plan.source.settings)))
+            row.context = int(context_limit(plan))
     return row
 
 

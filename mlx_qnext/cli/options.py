@@ -139,6 +139,12 @@ class LoadFlags(dict[str, Any]):
         return engine
 
 
+def context_limit(plan: LoadPlan) -> float:
+    """What `DirectEngine.context_limit` will be."""
+    config = plan.checkpoint.config if isinstance(plan, NativePlan) else plan.model
+    return plan.memory.context_limit(config.context_length)
+
+
 def make_engine(plan: LoadPlan, shares_budget: bool = False) -> DirectEngine:
     """With `shares_budget`, even a budget that `memory` set is shared with the other engines."""
     loaded = build(plan)

@@ -6,22 +6,28 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Annotated, Any, TextIO
 
 import typer
 
-from mlx_qnext.checkpoint.config import stated_context
 from mlx_qnext.checkpoint.hub_requests import offline
 from mlx_qnext.checkpoint.names import full_name, short_name
 from mlx_qnext.checkpoint.tensors import allow_open_files
 from mlx_qnext.cli.choose import choose_model, remember
-from mlx_qnext.cli.options import LoadFlags, ReplyFlags, make_engine, model_argument, with_flags
+from mlx_qnext.cli.options import (
+    LoadFlags,
+    ReplyFlags,
+    context_limit,
+    make_engine,
+    model_argument,
+    with_flags,
+)
 from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.disk_store import default_folder
-from mlx_qnext.engine.loading import NativePlan
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.service import Service
 from mlx_qnext.errors import QNextError
@@ -156,13 +162,11 @@ def _prepare(
     with offline() if is_serving.is_set() else nullcontext():
         plan = loading.plan(model, alone=True)
 
-    def start() -> Service:
+    def start(threads: Executor) -> Service:
         engine = make_engine(plan, shares_budget=True)  # On the pool's thread, not the service's.
-        return Service(lambda: engine, max_batch, max_queue)
+        return Service(lambda: engine, max_batch, max_queue, threads)
 
-    native = plan.checkpoint.config.context_length if isinstance(plan, NativePlan) else None
-    context = plan.memory.context_limit(native or stated_context(plan.source.settings))
-    return Prepared(plan.memory, context, start)
+    return Prepared(plan.memory, context_limit(plan), start)
 
 
 def _open(pool: ModelPool, defaults: dict[str, Any], loading: LoadFlags) -> None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -35,10 +35,17 @@ class Stats:
 
 
 class Service:
-    """`max_queue` requests may wait, beyond the `max_batch` that run."""
+    """`max_queue` requests may wait, beyond the `max_batch` that run.
+
+    `threads` lends the thread, because each new one leaves an MLX stream and its thread behind.
+    """
 
     def __init__(
-        self, load: Callable[[], DirectEngine], max_batch: int = DEFAULT_BATCH, max_queue: int = 256
+        self,
+        load: Callable[[], DirectEngine],
+        max_batch: int = DEFAULT_BATCH,
+        max_queue: int = 256,
+        threads: Executor | None = None,
     ) -> None:
         self._max_batch = checked_number("max_batch", max_batch, True, 1, LARGEST_BATCH)
         self.capacity = self._max_batch + checked_number("max_queue", max_queue, True, 0, 100_000)
@@ -49,8 +56,12 @@ class Service:
         self._busy_since: float | None = None
         self._snapshot_bytes = self._active_bytes = 0
         loaded: Future[DirectEngine] = Future()
-        self._thread = threading.Thread(target=self._work, args=(load, loaded), daemon=True)
-        self._thread.start()
+        if threads:
+            self._join: Callable[[], object] = threads.submit(self._work, load, loaded).exception
+        else:
+            self._thread = threading.Thread(target=self._work, args=(load, loaded), daemon=True)
+            self._thread.start()
+            self._join = self._thread.join
         self.engine = loaded.result()
 
     def submit(self, request: Sequence, deliver: Deliver, progress: Progress | None = None) -> None:
@@ -99,7 +110,7 @@ class Service:
         """Requests that are still open fail."""
         self._closed = True
         self._wake.set()
-        self._thread.join()
+        self._join()
 
     def _forget_ended(self) -> None:
         self._open = [each for each in self._open if not each.ended]

@@ -1,7 +1,8 @@
 """The models of one server, which are loaded on demand and share one memory budget.
 
 A request holds a `Lease` on its model, and a model is unloaded only when it has none. One thread
-does all the loading and unloading, because each thread that loads leaves an idle MLX thread behind.
+does all the loading and unloading, and the engines' threads are reused, because each thread that
+uses MLX leaves an idle MLX thread behind.
 """
 
 import logging
@@ -9,7 +10,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import TypeVar
 
@@ -34,7 +35,7 @@ class Prepared:
 
     memory: MemoryPlan
     context: float
-    start: Callable[[], Service]
+    start: Callable[[Executor], Service]  # Takes the threads that the service may run on.
 
 
 @dataclass(eq=False)
@@ -72,12 +73,13 @@ class ModelPool:
         self._totals: Counter[str] = Counter()  # With the counters of the unloaded services.
         self._closed = self._is_loading = False
         self._thread = threading.Thread(target=self._work, name="loader", daemon=True)
+        self._runners = ThreadPoolExecutor(len(models), "engine")
 
     @classmethod
     def around(cls, service: Service, name: str) -> "ModelPool":
         """One model, which the caller has loaded and will close."""
         engine = service.engine
-        prepared = Prepared(engine.memory, engine.context_limit, lambda: service)
+        prepared = Prepared(engine.memory, engine.context_limit, lambda _: service)
         return cls([PooledModel(name, lambda: prepared, (), prepared.context, service)])
 
     def find(self, name: object) -> PooledModel:
@@ -134,7 +136,7 @@ class ModelPool:
         """The fields of `Stats`, summed over the models, with `loaded_models` and `loads`."""
         with self._changed:
             services = [model.service for model in self.models if model.service]
-            totals = Counter(self._totals, waiting=len(self._waiting), loaded_models=len(services))
+            totals = self._totals + Counter(waiting=len(self._waiting), loaded_models=len(services))
             for service in services:
                 totals.update(asdict(service.stats()))
         totals["active_bytes"] = mx.get_active_memory()
@@ -151,6 +153,7 @@ class ModelPool:
         for model in self.models:
             if model.service:
                 model.service.close()
+        self._runners.shutdown(wait=not is_loading)
 
     def _work(self) -> None:
         process.clean_up_at_thread_exit()
@@ -215,12 +218,14 @@ class ModelPool:
 
     def _load(self, model: PooledModel, prepared: Prepared) -> None:
         started = time.monotonic()
-        service = self._loading(prepared.start)
+        service = self._loading(lambda: prepared.start(self._runners))
         _log.info("Loaded %s in %.1f s.", model.name, time.monotonic() - started)
         with self._changed:
             model.service, model.context = service, prepared.context
             model.last_used = time.monotonic()
             self._totals["loads"] += 1
+        if self._closed:  # Or its thread would hold up the exit.
+            service.close()
 
     def _loading(self, work: Callable[[], T]) -> T:
         """Marks work that may take minutes, and that `close` does not wait for."""

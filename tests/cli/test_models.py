@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 import mlx_qnext as qn
+from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER, locate
 from mlx_qnext.checkpoint.names import library_folder
 from mlx_qnext.cli import choose
@@ -66,7 +67,7 @@ def test_pull_fetches_a_model_and_its_drafter_and_list_describes_them(run, mock_
     row = rows["qwen3.8-27b"]
     assert row["size"] == sum(map(len, files.values())) and row["repository"] == MODEL
     assert (row["drafter"], row["vision"], row["fits"]) == (DRAFTER, False, True)
-    assert row["context"] == json.loads(files["config.json"])["max_position_embeddings"]
+    assert row["context"] == read_config(DEMO_FOLDER)["text_config"]["max_position_embeddings"]
     assert table.splitlines()[1].split()[3:6] == [row["width"], "no", "DFlash2"]
 
 
@@ -153,7 +154,7 @@ def test_list_passes_over_other_programs_models_and_survives_damaged_ones(
     run, hub_cache, tiny_folder, tmp_path, monkeypatch
 ):
     (bert := tmp_path / "bert").mkdir()
-    (bert / "config.json").write_text('{"model_type": "bert"}')
+    (bert / "config.json").write_text('{"model_type": "bert", "architectures": ["BertModel"]}')
     hub_cache("Some/Bert", bert)
     hub_cache("Some/Seeing", tiny_folder("dense"))
     damaged = shutil.copytree(DEMO_FOLDER, library_folder() / "damaged\x1b[2J")

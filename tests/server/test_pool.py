@@ -1,10 +1,9 @@
 """A server with several models: routing, one memory budget, and unloading."""
 
 import gc
-import os
 import shutil
 import signal
-import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -154,10 +153,16 @@ def test_other_models_give_way_to_a_prompt_that_needs_their_memory(names, monkey
         assert client.loaded() == ["a"]
 
 
-def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys):
-    def threads():
-        return len(os.listdir(Path("/proc/self/task"))) if sys.platform == "linux" else 0  # noqa: PTH208
+def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys, caplog):
+    def unloads():
+        return [message for message in caplog.messages if message.startswith("Unloaded demo")]
 
+    def threads():
+        """MLX's own, where the system lists them."""
+        tasks = [*Path("/proc/self/task").glob("*")]
+        return tasks and len(tasks) - threading.active_count()
+
+    caplog.set_level("INFO", "mlx_qnext")
     gc.collect()
     before, prompt = mx.get_active_memory(), [5] * 300
     weights = (DEMO_FOLDER / "model.safetensors").stat().st_size
@@ -167,10 +172,11 @@ def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys):
         for _ in range(3):
             replies.append(client.ask("demo", prompt))
             eventually(lambda: client.metric("active_bytes") < before + weights / 4)
+            eventually(lambda: len(unloads()) == len(replies))
             assert client.loaded() == [] and client.http.get("/health").status_code == 200
             counts.append(threads())
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
-    assert cached[0] == 0 and min(cached[1:]) > 250 and counts[2] <= counts[1]
+    assert cached[0] == 0 and min(cached[1:]) > 250 and counts[2] <= counts[0]
     assert len({reply["choices"][0]["text"] for reply in replies}) == 1
 
 
