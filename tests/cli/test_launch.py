@@ -40,7 +40,8 @@ def launch(tmp_path):
         (programs / name).write_text(AGENT)
         (programs / name).chmod(0o755)
     environment = {"PATH": str(programs), "HOME": str(home), "PYTHONPATH": str(ROOT)}
-    environment |= {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"], "HF_HUB_OFFLINE": "1"}
+    environment |= {name: os.environ[name] for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")}
+    environment["HF_HUB_OFFLINE"] = "1"
 
     def run(url, agent, *arguments):
         """The agent's report, or else the error."""

@@ -204,6 +204,7 @@ def environment(scratch, **more):
     return {name: value for name, value in os.environ.items() if name not in unwanted} | {
         "PYTHONPATH": str(Path(qn.__file__).resolve().parents[1]),
         "XDG_STATE_HOME": str(scratch / "state"),
+        "XDG_CACHE_HOME": str(scratch / "cache"),
         "HF_HUB_CACHE": str(scratch / "hub"),
         "HF_HUB_OFFLINE": "1",
         "COLUMNS": "250",
