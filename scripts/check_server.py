@@ -30,6 +30,7 @@ PAIRS = [divmod(n, 100) for n in random.Random(0).sample(range(1000, 10_000), QU
 def server(model: str = "demo") -> Iterator[tuple[str, int]]:
     """Its URL and process ID. The snapshots get little memory, so that they are churned."""
     flags = ["--port", "0", "--dtype", "float32", "--no-think", "--snapshot-memory", "8MB"]
+    flags += ["--prompt-cache", "off"]
     command = [sys.executable, "-m", "mlx_qnext", "serve", model, "--quiet", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr

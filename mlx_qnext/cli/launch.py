@@ -77,7 +77,9 @@ def launch(
             port = _start_server(stack, model, port, api_key, flags, loading)
             cards = _served_models(port, api_key) or []
         elif any(
-            group.get(f.name, f.default) != f.default for group in (flags, loading) for f in group.parameters
+            group.get(f.name, f.default) != f.default
+            for group in (flags, loading)
+            for f in group.parameters
         ):
             raise QNextError(
                 f"A server is already running on port {port}, so these flags cannot apply. "

@@ -139,7 +139,7 @@ def test_serve_and_doctor_advise_the_flag(quantized, on, capsys, monkeypatch, ch
     on(chip)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     flags = ReplyFlags({each.name: None for each in ReplyFlags.parameters})
-    with serve.running(str(quantized), flags, LoadFlags(dtype=dtype)):
+    with serve.running([str(quantized)], flags, LoadFlags(dtype=dtype)):
         assert ("--dtype float16" in capsys.readouterr().err) == advises
     report = in_process(capsys, "doctor", quantized, *(["--dtype", dtype] if dtype else []))[1]
     assert ("--dtype float16" in report) == advises
