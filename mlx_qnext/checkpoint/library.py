@@ -4,6 +4,7 @@ It keeps no index, so it also shows what other programs have downloaded.
 """
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlx_qnext.checkpoint import preflight
+from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.draft_config import is_drafter
 from mlx_qnext.checkpoint.hub import DEMO, Role
@@ -104,7 +106,7 @@ def plan_removal(model: str) -> Removal:
 def _conversion(name: str) -> Entry:
     folder, role, is_complete = library_folder() / name, None, False
     with suppress(QNextError, OSError):
-        role, is_complete = _role(folder), bool(weight_files(folder))
+        role, is_complete = role_of(folder), bool(weight_files(folder))
     is_complete &= folder.suffix != ".partial"
     return Entry(short_name(str(folder)), folder, _size(folder), role or "model", is_complete)
 
@@ -130,16 +132,23 @@ def _downloads(repository: "CachedRepoInfo") -> Iterator[Entry]:
                 continue
             seen |= weights
             with suppress(QNextError):  # Other programs keep other kinds of model here.
-                role, size = _role(folder), _blob_bytes(files)
+                role, size = role_of(folder), _blob_bytes(files)
                 yield Entry(short_name(str(name)), folder, size, role, is_complete, name)
 
 
-def _role(folder: Path) -> Role:
+def role_of(folder: Path) -> Role:
     """Raises if the folder holds nothing that we can run."""
     if is_drafter(settings := read_config(folder)):
         return "draft"
     if preflight.is_mtp_head(settings):
         return "mtp"
+    # The class's name tells which others are language models. Asking mlx-lm would take seconds.
+    classes = str(settings.get("architectures") or "")
+    is_multimodal = "ForConditionalGeneration" in classes and "text_config" in settings
+    if architecture_of(settings) or is_multimodal or re.search("CausalLM|LMHead", classes):
+        return "model"
+    if classes:
+        raise QNextError(f"{folder} holds no language model.")
     preflight.check_settings(folder, settings)
     return "model"
 
