@@ -66,6 +66,7 @@ async def stream_outputs_async(
 
 def _step_for(scheduler: Scheduler, sequence: Sequence) -> None:
     """Step until the sequence's reader is far enough behind, or release it once it has ended."""
+    scheduler.adopt_thread()
     while True:
         with scheduler.lock():
             if sequence.ended or not sequence.is_wanted():

@@ -243,8 +243,9 @@ class DiskCache:
         most = max(int(SEGMENT_BYTES * total / max(disk_format.appended_bytes(source), 1)), 1)
         parent = next(reversed(chain), None)
         last = chain[parent] if parent else Segment(None, 0, [0] * len(lengths), None)
+        room = _QUEUED_BYTES - self.writer.queued_bytes  # It also bounds the time of one call.
         while (last.stop, last.lengths) != (total, lengths):
-            if self.writer.queued_bytes >= _QUEUED_BYTES:
+            if room <= 0:
                 return None
             stop = min(last.stop + most, total)
             # In proportion, so that no row depends on a token past `stop`.
@@ -255,6 +256,7 @@ class DiskCache:
             parent = f"{self._stem(prefix)}-{_hash(asdict(last))}.kv"
             self._write(parent, asdict(last), [rows], chain)
             chain[parent] = self._segments[parent] = last
+            room -= len(rows)
         return chain
 
     def _longest_chain(self, snapshot: Snapshot) -> Chain:

@@ -135,7 +135,8 @@ class _Blank:
         self._shape, self._dtype = shape, dtype
         *leading, last = shape or (1,)
         self._raw = mx.zeros((*leading, last * dtype.size), mx.uint8)
-        self.host = np.asarray(memoryview(self._raw))  # type: ignore[arg-type]
+        # An empty array has no memory to view.
+        self.host = np.asarray(memoryview(self._raw)) if self._raw.size else np.empty(0, np.uint8)  # type: ignore[arg-type]
 
     def array(self) -> mx.array:
         if not self._raw.size:

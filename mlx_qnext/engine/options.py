@@ -127,7 +127,7 @@ class LoadOptions(ModelOptions):
         None, str, "A folder or name with a DFlash, DFlash 2 or DSpark drafter, or off."
     )
     prompt_cache: PathLike | None = option(
-        None, str, "A folder in which prompts outlast a restart, or off.", metavar="DIR|off"
+        None, str, "A folder in which prompts outlast a restart, or off."
     )
     prompt_cache_size: int | str = option("10GB", str, "The most that this folder may hold.")
 

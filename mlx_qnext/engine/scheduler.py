@@ -111,6 +111,10 @@ class Scheduler:
             if deferred:
                 deferred()
 
+    def adopt_thread(self) -> None:
+        """For a thread that serves only this engine. MLX would make it a stream, and leak that."""
+        mx.set_default_stream(self._stream)
+
     def defer(self, call: Callable[[], None]) -> bool:
         """True if this thread has the lock, as in a signal handler. `call` follows its release."""
         if is_holder := self._holder == threading.get_ident():
@@ -179,6 +183,7 @@ class Scheduler:
 
     def _save_while_idle(self) -> None:
         """Called on the writer's thread. It holds the lock only to copy, and not to write."""
+        self.adopt_thread()
         with self.lock(0) as is_held:
             if is_held and (disk := self.disk) and disk.writer.is_idle:
                 self.sweep()

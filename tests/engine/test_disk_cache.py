@@ -57,7 +57,7 @@ def filled(shallow_folder, tmp_path_factory):
 
 
 def files(folder, suffix=""):
-    return sorted(folder.glob(f"*/*{suffix}"), key=lambda x: int(x.name.split("-")[1]))
+    return sorted(folder.glob(f"*/[!.]*{suffix}"), key=lambda x: int(x.name.split("-")[1]))
 
 
 def lengths(folder, suffix=".state"):
@@ -117,6 +117,23 @@ def test_a_drafters_entries_come_back_bit_for_bit(folder, options):
     assert moved.usage.accepted_tokens == stayed.usage.accepted_tokens
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("name", ["flash_next", "llama"])
+def test_other_architectures_resume_at_any_length(tiny_folder, folder, name):
+    cold = spied(tiny_folder(name), speculate=False)
+    with spied(tiny_folder(name), prompt_cache=folder) as engine:
+        before = 0
+        for length in (1, 3, 4, 9, 30, 43):
+            forget(engine)
+            for each in (engine, cold):
+                each.model.reset()
+                each.generate(range(1, length + 1), max_tokens=1)
+            cold.clear_snapshots()
+            assert engine.model.prefilled == length - before
+            assert_close(engine.model.first_logits, cold.model.first_logits)
+            before = length
+
+
 def test_a_turn_writes_only_its_own_keys_and_values_and_old_states_go(start, folder):
     engine, messages, stamps, tails = start(), list(ASKED), {}, set()
     for _ in range(4):
@@ -150,7 +167,7 @@ def test_segments_go_at_once_and_states_when_idle_all_from_another_thread(
     assert lengths(folder, ".kv") == turns and not lengths(folder)
     monkeypatch.setattr(disk_writer, "IDLE_SECONDS", 0.01)
     engine.chat(ASKED, max_tokens=2)
-    until(lambda: lengths(folder) == turns if not list(folder.glob("*/.partial-*")) else False)
+    until(lambda: lengths(folder) == turns)
     assert len(threads) == 1 and threading.get_ident() not in threads
 
 
@@ -320,6 +337,19 @@ def test_a_service_saves_when_it_closes(start, shallow_folder, folder):
     service.close()
     assert start().generate(tiny.TOKENS, max_tokens=1).usage.cached_tokens == len(tiny.TOKENS)
     service.engine.close()
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="Counts threads in /proc.")
+def test_closed_engines_leave_no_threads(shallow_folder, folder, monkeypatch):
+    def threads_after_an_engine(token):
+        with qn.load(shallow_folder, speculate=False, prompt_cache=folder) as engine:
+            engine.generate([token], max_tokens=1)
+            until(lambda: len([*folder.glob("*/*.state")]) == token)
+        return len([*Path("/proc/self/task").iterdir()])
+
+    monkeypatch.setattr(disk_writer, "IDLE_SECONDS", 0.01)
+    counts = [threads_after_an_engine(token) for token in range(1, 6)]
+    assert counts[-1] <= counts[0] + 1  # The last writer may still be ending.
 
 
 PROGRAM = """
