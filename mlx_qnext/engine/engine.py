@@ -133,6 +133,7 @@ class DirectEngine:
         """`stream` for asyncio. Bad input raises in place of the first piece."""
         from mlx_qnext.engine.async_stream import stream_outputs_async
 
+        self.scheduler.require_open()
         make = partial(self.chat_request, messages, **options)
         return stream_outputs_async(self.scheduler, self._stepper, make, _checked(progress))
 

@@ -1,5 +1,6 @@
 """`close`, a `with` block or dropping an engine gives back all that it took."""
 
+import asyncio
 import gc
 import signal
 import threading
@@ -145,7 +146,7 @@ def test_every_method_raises_afterwards_and_a_second_close_does_not(request, nam
         engine.forward([1], "a"), engine.save_sequence(file, "a")
         raise ZeroDivisionError
     calls = {
-        **dict.fromkeys(["chat", "stream", "count_tokens", "chat_request"], (asked,)),
+        **dict.fromkeys(["chat", "stream", "astream", "count_tokens", "chat_request"], (asked,)),
         **dict.fromkeys(["generate", "text_request", "forward", "score"], ([1, 2],)),
         **dict.fromkeys(["prefill_caps", "release"], ("a",)),
         **dict.fromkeys(["save_sequence", "load_sequence"], (file, "a")),
@@ -154,7 +155,9 @@ def test_every_method_raises_afterwards_and_a_second_close_does_not(request, nam
         "load_session": (file,),
     }
     methods = {name for name, x in vars(qn.DirectEngine).items() if callable(x) and name[0] != "_"}
-    assert methods - {*calls} == {"close", "session"}
+    assert methods - {*calls} == {"close", "session", "achat"}
+    with pytest.raises(qn.QNextError, match="closed"):
+        asyncio.run(engine.achat(asked))
     for method, arguments in calls.items():
         with pytest.raises(qn.QNextError, match="closed"):
             getattr(engine, method)(*arguments)
