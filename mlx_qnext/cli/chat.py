@@ -14,7 +14,7 @@ import typer
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.cli.choose import choose_model, remember
 from mlx_qnext.cli.files import LARGEST_TEXT, PHOTO_PIXELS, limited_text
-from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, System, with_flags
+from mlx_qnext.cli.options import LoadFlags, ReplyFlags, System, model_argument, with_flags
 from mlx_qnext.cli.precision import load_for_chat
 from mlx_qnext.cli.repl import library
 from mlx_qnext.cli.repl.chat import Chat, Load
@@ -30,9 +30,7 @@ from mlx_qnext.errors import QNextError
 @with_flags
 def chat(
     *,
-    model: Annotated[
-        str | None, typer.Argument(help=f"{MODEL_HELP} By default, the Qwen that you used last.")
-    ] = None,
+    model: Annotated[str | None, model_argument("By default, the Qwen that you used last.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the latest chat.")] = False,
     session: Annotated[str | None, typer.Option(help="Go on with this saved chat.")] = None,
     save: Annotated[

@@ -9,7 +9,7 @@ import typer
 
 from mlx_qnext.bench import quality
 from mlx_qnext.checkpoint.hub import locate
-from mlx_qnext.cli.options import MODEL_HELP
+from mlx_qnext.cli.options import model_argument
 from mlx_qnext.cli.terminal import progress_bars
 from mlx_qnext.engine.engine import load
 from mlx_qnext.errors import QNextError
@@ -21,7 +21,7 @@ _CONTEXT_HELP = f"Tokens per window; {quality.DEFAULT_CONTEXT} if the model allo
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: Annotated[str, model_argument()],
     text: Annotated[Path, typer.Option(help="The text to predict.", metavar="FILE")],
     against: Annotated[str | None, typer.Option(help="Compare with this model.")] = None,
     context: Annotated[int | None, typer.Option(min=2, help=_CONTEXT_HELP)] = None,

@@ -18,7 +18,7 @@ from mlx_qnext.cli.files import (
     limited_text,
     require_files,
 )
-from mlx_qnext.cli.options import MODEL_HELP, LoadFlags, ReplyFlags, System, with_flags
+from mlx_qnext.cli.options import LoadFlags, ReplyFlags, System, model_argument, with_flags
 from mlx_qnext.cli.terminal import note, show_reply, status_line
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.errors import QNextError
@@ -31,7 +31,7 @@ _PATIENCE = 1  # Seconds of silence after which a split stops waiting for piped 
 @with_flags
 def generate(
     *,
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    model: Annotated[str, model_argument()],
     prompt: Annotated[
         str | None, typer.Argument(help="The message. Piped input is added after it.")
     ] = None,

@@ -52,6 +52,7 @@ def pdf_pages(source: bytes | Path) -> Iterator[Page]:
         for index in range(count):
             with _PDFIUM, closing(pdf[index]) as page, closing(page.get_textpage()) as layer:
                 text = layer.get_text_bounded().replace("\r\n", "\n").strip()
+                text = text.replace("\x02", "-\n")  # PDFium's mark for a hyphen at a line's end.
                 is_scanned = len(text) < _STAMP and _is_drawn(page, text)
             yield Page(index, count, text, is_scanned)
 

@@ -26,11 +26,13 @@ def files_at(place: Path) -> tuple[Path, list[Path]]:
     depth = None if "**" in parts else len(parts)
     if depth is None and folder == folder.parent:
         raise QNextError(f"{place} takes in the whole disk. Name a smaller folder.")
+    try:
+        matcher = glob.compile(pattern, flags=glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB)
+    except Exception:  # The library does not export the exception for this limit.
+        raise QNextError(f"The braces in {place} have too many alternatives. Use *.") from None
     for visited, path in enumerate(_walk(folder, depth)):
         is_file = not os.path.islink(path) and os.path.isfile(path)  # noqa: PTH113, PTH114
-        if is_file and glob.globmatch(
-            path.relative_to(folder), pattern, flags=glob.GLOBSTAR | glob.BRACE | glob.DOTGLOB
-        ):
+        if is_file and matcher.match(path.relative_to(folder).as_posix()):
             files.append(path)
         if len(files) > MOST_FILES or visited > _MOST_VISITED:
             raise QNextError(
@@ -58,6 +60,8 @@ def _walk(folder: Path, depth: int | None) -> Iterator[Path]:
             require_git=in_repository,
             max_depth=depth,
         )
+    except ValueError:
+        raise QNextError(f"A file in {folder} has a name that is not UTF-8. Rename it.") from None
     except OSError as error:
         raise QNextError(
             f"Cannot read all of {folder} ({first_line(error)}). Name a folder inside it."

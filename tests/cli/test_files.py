@@ -2,8 +2,10 @@
 
 import io
 import json
+import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -17,7 +19,7 @@ from mlx_qnext.media.sources import open_data_url
 from mlx_qnext.util.files import read_user_text
 from tests.support import vision
 from tests.support.documents import pdf
-from tests.support.terminal import in_process, say
+from tests.support.terminal import COMMAND, in_process, say
 
 
 def chat_with(engine, **options):
@@ -112,6 +114,7 @@ def test_gitignore_holds_without_a_repository(chat, project):
         ("typo.txt what is this?", r"typo\.txt: No such file"),
         ("*.rs", "No file was found"),
         ("src/*.png", "readable text"),
+        ("{1..99999}", "too many alternatives"),
         ("/dev/null", "a device"),
         (".", "too many files"),
     ],
@@ -139,8 +142,8 @@ def test_a_path_in_a_message_is_attached_only_if_the_user_agrees(chat, project):
 
 
 def test_a_pdf_is_read_whatever_its_name(chat, tmp_path):
-    (tmp_path / "report").write_bytes(pdf("Sales rose.", "Costs fell."))
-    pages = ("report, page 1 of 2", "Sales rose."), ("report, page 2 of 2", "Costs fell.")
+    (tmp_path / "report").write_bytes(pdf("Sales rose.", "It is well-) Tj 0 -14 Td (known."))
+    pages = ("report, page 1 of 2", "Sales rose."), ("report, page 2 of 2", "It is well-\nknown.")
     assert say(chat, f"/file {tmp_path}/report Why?")[0] == listing(*pages) + "Why?"
     (tmp_path / "report").write_bytes(pdf("Sales rose.")[:60])
     with pytest.raises(qn.QNextError, match="report is damaged"):
@@ -219,6 +222,15 @@ def test_generate(demo, project, capsys, monkeypatch):
     assert reply["usage"]["prompt_tokens"] == expected.usage.prompt_tokens
     code, _, error = in_process(capsys, "generate", project / "no model", "--file", "typo.txt")
     assert code == 1 and "typo.txt" in error
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_line():
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, "generate", "demo", "Hi", "--json", "--max-tokens", "1"]
+        done = subprocess.run(command, input="", stdout=full, stderr=subprocess.PIPE, text=True)
+    _, error = done.stderr.splitlines()  # The first says that demo is a toy.
+    assert done.returncode == 1 and error.startswith("Error:") and "No space" in error
 
 
 def test_an_export_has_the_tool_calls(chat, tmp_path):

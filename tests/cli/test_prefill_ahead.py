@@ -7,8 +7,8 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.engine.prefill_ahead import PrefillAhead
-from tests.cli.test_repl import leave, terminal, type_in  # noqa: F401
 from tests.support import user, vision
+from tests.support.terminal import leave, type_in
 
 OPTIONS = {"temperature": 0, "max_tokens": 4, "logprobs": True}
 FILE = {"type": "text", "text": "notes:\n```\nthe red cat sat on the mat\n```\n\n"}
@@ -78,6 +78,15 @@ def test_enter_in_mid_prefill_goes_on_from_there(engine, ahead):
     assert_as_cold(engine, asked, reply)
 
 
+@pytest.mark.lengthy
+def test_a_model_that_runs_through_mlx_lm(qwen2_folder, ahead):
+    engine = qn.load(qwen2_folder, dtype="float32")
+    ahead.start(engine, [], [FILE], OPTIONS).result()
+    reply = engine.chat(asked := [vision.asking(FILE, "Why?")], **OPTIONS)
+    assert reply.usage.cached_tokens > len(FILE["text"])
+    assert_as_cold(engine, asked, reply)
+
+
 def test_a_wrong_guess_changes_nothing(engine, ahead):
     ahead.start(engine, [], [FILE], OPTIONS).result()
     assert_as_cold(engine, asked := [user("notes: none")], engine.chat(asked, **OPTIONS))
@@ -85,7 +94,7 @@ def test_a_wrong_guess_changes_nothing(engine, ahead):
 
 @pytest.mark.thinned(2)
 @pytest.mark.parametrize("flag", ["--prefill-ahead", "--no-prefill-ahead"])
-def test_a_file_is_read_while_the_question_is_typed(terminal, tmp_path, flag):  # noqa: F811
+def test_a_file_is_read_while_the_question_is_typed(terminal, tmp_path, flag):
     (tmp_path / "long").write_text("the red cat " * 200)
     chat = terminal("demo", "--prefill-chunk", 32, "--max-tokens", 1, flag)
     chat.send(f"{tmp_path}/long\r")

@@ -4,7 +4,6 @@ import io
 import json
 import re
 import signal
-import sys
 
 import pexpect
 import pyte
@@ -25,9 +24,7 @@ from mlx_qnext.cli.repl.display import ReplyView
 from mlx_qnext.cli.repl.editor import CommandCompleter
 from mlx_qnext.cli.repl.markdown import render_markdown
 from tests.support import user
-from tests.support.terminal import say
-
-READING = "\x1b[?2004h"  # The editor turns bracketed paste on.
+from tests.support.terminal import READING, leave, say, type_in
 
 
 @pytest.fixture
@@ -233,42 +230,6 @@ def test_a_wide_table_loses_nothing():
 def test_no_control_sequence_survives_rendering():
     rows, sent = drawn("\x1b]0;title\x07 &#27;c \x9b2J <http://a/%1Bc>\n```\n\x1b[2J", 2)
     assert not re.search("\x1b[]c]|\x1b\\[2J|[\x07\x9b]", sent) and "title" in rows[0]
-
-
-@pytest.fixture
-def terminal(monkeypatch):
-    monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    children = []
-
-    def start(*arguments):
-        command = ["-m", "mlx_qnext", "chat", *map(str, arguments), "--temperature", "0"]
-        child = pexpect.spawn(
-            sys.executable,
-            command,
-            timeout=60,
-            encoding="utf-8",
-            dimensions=(24, 100),
-        )
-        children.append(child)
-        child.expect_exact(READING)
-        return child
-
-    yield start
-    for child in children:
-        child.close(force=True)
-
-
-def type_in(child, keys):
-    child.send(keys)
-    child.expect_exact(READING)
-    return child.before
-
-
-def leave(child):
-    child.sendeof()
-    child.expect(pexpect.EOF)
-    assert child.wait() == 0
 
 
 def test_editing_pasting_history_and_resuming(terminal):

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 
+import pexpect
 import pytest
 
 from mlx_qnext.cli.main import main
@@ -11,6 +12,7 @@ from mlx_qnext.cli.repl.commands import obey
 from mlx_qnext.cli.repl.conversation import text_of
 
 COMMAND = [sys.executable, "-m", "mlx_qnext"]
+READING = "\x1b[?2004h"  # The editor turns bracketed paste on.
 
 
 def cli(*arguments, piped=b"", command=COMMAND):
@@ -34,3 +36,15 @@ def in_process(capsys, *arguments):
     with pytest.raises(SystemExit) as ended:
         main([*map(str, arguments)])
     return ended.value.code, *capsys.readouterr()
+
+
+def type_in(child, keys):
+    child.send(keys)
+    child.expect_exact(READING)
+    return child.before
+
+
+def leave(child):
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
