@@ -31,7 +31,7 @@ class Builder:
     kernels: Kernels
     dtype: mx.Dtype
     kv_bits: int | None = None
-    make_experts: Callable[["Builder", str], Experts] | None = None
+    make_experts: Callable[["Builder", str, Projection], Experts] | None = None
     open_table: Callable[["Builder", str], Rows] | None = None
     after_block: Sequence[Stage] = ()
     cache_prefix: str = ""  # Keeps a drafter's cache entries apart from the model's.
