@@ -38,7 +38,7 @@ class Session:
     def to_json(self) -> str:
         document = {FORMAT_KEY: FORMAT_VERSION, **plain_copy(vars(self), "the session")}
         text = json.dumps(document, indent=2, ensure_ascii=False)
-        return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+        return "\n".join([*map(_escaped, text.split("\n")), ""])
 
 
 def storable(messages: Any) -> Any:
@@ -86,6 +86,12 @@ def read_session(path: str | os.PathLike[str]) -> tuple[Session, str]:
             return session, notice
         raise QNextError(f"{file} is not a session, or is damaged ({damage}).") from None
     return _parse(document, file), ""
+
+
+def _escaped(line: str) -> str:
+    if line.isascii() and "\x7f" not in line:  # The regex is slow over a photo's megabytes.
+        return line
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line)
 
 
 def _parse(document: Any, file: Path) -> Session:

@@ -54,12 +54,7 @@ class Conversation:
         return _split(self.asking_again()[-1])[1]
 
     def answer(self, asked: list[Json], reply: Reply) -> None:
-        message: Json = {"role": "assistant", "content": reply.text}
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        if reply.tool_calls:
-            message["tool_calls"] = [vars(call) for call in reply.tool_calls]
-        self.messages, self.unanswered = [*asked, message], None
+        self.messages, self.unanswered = [*asked, reply.message], None
         self.attachments = [file for file in self.attachments if file not in _parts(asked[-1])]
 
     def undo(self) -> None:
