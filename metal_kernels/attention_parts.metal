@@ -3,6 +3,9 @@
 // eight of the queries that share that head. Each of its SIMD groups owns SLICE of the features, so
 // a key or value is read once and the sums fit in registers. Queries are the matrices' columns.
 // If BITS is not 0, a position holds its levels, and then a scale and an offset for each slice.
+//
+// If SPARSE, a threadgroup takes only one token's queries. Their context is the `kept` blocks of
+// SPAN positions that were chosen for the token, followed by its unfinished block.
 
 constexpr uint SLICES = DIM / SLICE;
 constexpr uint RUN = SLICE / 8;  // Neighbouring features that a lane reads at once.
@@ -24,13 +27,18 @@ const uint part = threadgroup_position_in_grid.y;
 const uint batch = threadgroup_position_in_grid.z / HKV;
 const uint head = threadgroup_position_in_grid.z % HKV;
 const uint parts = numbers[0];
-const uint tokens = numbers[1];
-const uint length = numbers[2 * batch + 2];
-const size_t capacity = numbers[2 * batch + 3];
+const uint tokens = SPARSE ? 1 : numbers[1];  // That share a threadgroup.
+const uint apart = SPARSE ? numbers[1] : 1;  // Tokens that do not.
+const uint token = threadgroup_position_in_grid.x % apart;
+const uint kept = numbers[2];
+const uint seen = numbers[2 * batch + 3] - apart + token + 1;
+const uint skipped = SPARSE ? (metal::max(seen / SPAN, kept) - kept) * SPAN : 0;
+const uint length = seen - skipped;
+const size_t capacity = numbers[2 * batch + 4];
 const auto keys = reinterpret_cast<const device uint*>(BUFFER_OF(batch)) + head * capacity * WORDS;
 const auto values = keys + HKV * capacity * WORDS;
 const uint count = HQ / HKV * tokens;  // Of this KV head's queries.
-const uint first = threadgroup_position_in_grid.x * TILES * 8;
+const uint first = threadgroup_position_in_grid.x / apart * TILES * 8;
 const size_t before = size_t(threadgroup_position_in_grid.z) * count;
 
 simdgroup_matrix<T, 8, 8> query[TILES][RUN];
@@ -44,7 +52,7 @@ for (uint t = 0; t < TILES; ++t) {
 #pragma unroll
   for (uint e = 0; e < 2; ++e) {
     const uint index = metal::min(first + t * 8 + column + e, count - 1);
-    at[e] = (before + index) * DIM + slice * SLICE + row / 2 * RUN + row % 2;
+    at[e] = ((before + index) * apart + token) * DIM + slice * SLICE + row / 2 * RUN + row % 2;
     visible[t][e] = length - tokens + index % tokens + 1;
     peak[t][e] = -1e30f;  // Finite, so that a part with nothing to see has no weight, and no NaN.
   }
@@ -65,9 +73,14 @@ for (uint start = part * STEP; start < length; start += parts * STEP) {
 #pragma unroll
   for (uint n = 0; n < BLOCKS * 4; ++n) {
     const bool is_key = n % 4 < 2;
-    const uint position = start + n / 4 * 8 + (is_key ? row : column + n % 2);
+    uint position = metal::min(start + n / 4 * 8 + (is_key ? row : column + n % 2), length - 1);
+    if (SPARSE) {
+      const uint rank = metal::min(position / SPAN, kept - 1);
+      const uint block = CHOSEN((size_t(batch) * apart + token) * kept + rank);
+      position = position < kept * SPAN ? block * SPAN + position % SPAN : position + skipped;
+    }
     const uint run = slice * 8 + (is_key ? n % 2 * 4 + column / 2 : row);
-    const auto stored = (is_key ? keys : values) + size_t(metal::min(position, length - 1)) * WORDS;
+    const auto stored = (is_key ? keys : values) + size_t(position) * WORDS;
     if (BITS == 0) {
       runs[n / 4][n % 4] = reinterpret_cast<const device Run*>(stored)[run];
     } else {
@@ -171,7 +184,7 @@ for (uint n = 0; n < TILES * 2; ++n) {
   }
   const uint index = first + n / 2 * 8 + column + n % 2;
   if (index < count) {
-    const size_t at = (before + index) * parts + part;
+    const size_t at = ((before + index) * apart + token) * parts + part;
     const float scale = total == 0.0f ? 0.0f : 1.0f / total;
     qn_pack<float, RUN> mean;
 #pragma unroll

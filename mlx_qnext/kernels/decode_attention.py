@@ -11,7 +11,7 @@ merge can be compiled.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import product
 
 import mlx.core as mx
@@ -20,21 +20,21 @@ from mlx_qnext.kernels.attention import ATTENTION_GATE, AttentionHeads
 from mlx_qnext.kernels.autotune import Contender
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.launch import (
+    MAX_SEQUENCES,
     MAX_THREADS,
     SIMD_WIDTH,
     Launch,
     Operation,
+    buffer_slots,
     group_per_row,
     launch_of,
-    metal_header,
     metal_source,
+    slots_header,
 )
 from mlx_qnext.kernels.matmul import QuantConfig
 from mlx_qnext.kernels.mlx_attention import MlxAttention
 from mlx_qnext.kernels.packed_kv import dequantized, quantized
 
-_SEQUENCES = 16  # In one launch. Metal binds at most 31 buffers.
-_SLOTS = [f"kv{n}" for n in range(_SEQUENCES)]
 # A threadgroup takes one tile of eight queries, or two, over 32 positions at a time, or 16. More of
 # either would not fit in an Apple GPU's registers.
 _TILES, _STEP = 2, 32
@@ -70,8 +70,8 @@ class DecodeAttention:
             _TOKENS[(tokens > 1) + (tokens > _TOKENS[1])],
             _CONTEXTS[max(lengths) >= _LONG_CONTEXT],
         )
-        if size in self._won and self._usable:
-            return self._parts(queries, buffers, lengths)
+        if size in self._won and self.usable:
+            return self.parts(queries, buffers, lengths)
         return self.mlx(queries, buffers, lengths)
 
     def with_tails(
@@ -83,8 +83,8 @@ class DecodeAttention:
         tail_lengths: Sequence[int],
     ) -> Sequence[mx.array]:
         """As a call, for one token whose context goes on from each buffer into a second one."""
-        if self._won and self._usable:
-            own = self._parts(queries, buffers, lengths), self._parts(queries, tails, tail_lengths)
+        if self._won and self.usable:
+            own = self.parts(queries, buffers, lengths), self.parts(queries, tails, tail_lengths)
             return [mx.concatenate(list(pair), axis=3) for pair in zip(*own, strict=True)]
         rows = zip(buffers, lengths, tails, tail_lengths, strict=True)
         joined = [mx.concatenate([x[:, :, :n], y[:, :, :m]], axis=2) for x, n, y, m in rows]
@@ -109,11 +109,10 @@ class DecodeAttention:
     @cached_property
     def _won(self) -> set[tuple[int, int, int]]:
         """The rows, tokens and contexts at which our kernels run."""
-        dim, sizes = self._heads.dim, set(product(_ROWS, _TOKENS, _CONTEXTS))
-        if not self._kernels.runner or dim % SIMD_WIDTH or dim > MAX_THREADS:
-            return set()
-        self._check()
-        if not self._usable:
+        sizes = set(product(_ROWS, _TOKENS, _CONTEXTS))
+        if self.usable:
+            self._check()
+        if not self.usable:
             return set()
         # MLX would dequantize the whole context, and on a CPU it has no kernel to race.
         if self._quant or self._kernels.chip.backend == "cpu":
@@ -121,21 +120,23 @@ class DecodeAttention:
         return {size for size in sorted(sizes) if self._race(*size) == "ours"}
 
     @property
-    def _usable(self) -> bool:
+    def usable(self) -> bool:
         """After a fallback MLX's attention runs, since the references are too slow for that."""
-        fallbacks = self._kernels.fallbacks
-        return ATTENTION_PARTS.name not in fallbacks and ATTENTION_MERGE.name not in fallbacks
+        kernels, dim = self._kernels, self._heads.dim
+        failed = kernels.fallbacks.keys() & {ATTENTION_PARTS.name, ATTENTION_MERGE.name}
+        return bool(kernels.runner) and not (failed or dim % SIMD_WIDTH or dim > MAX_THREADS)
 
-    def _parts(
+    def parts(
         self, queries: mx.array, buffers: Sequence[mx.array], lengths: Sequence[int]
     ) -> Sequence[mx.array]:
+        """As a call, but always with our kernel."""
         (rows, heads, tokens, _), kv_heads = queries.shape, self._heads.kv_heads
-        groups = min(rows, _SEQUENCES) * kv_heads * _tiling(heads // kv_heads * tokens)[1]
+        groups = min(rows, MAX_SEQUENCES) * kv_heads * _tiling(heads // kv_heads * tokens)[1]
         parts = min(self._kernels.chip.threadgroups // groups, _MOST_PARTS)
         parts = max(parts, math.ceil(_FEWEST_PARTS / tokens))
         found: list[mx.array] = []
         for n, some in enumerate(_launches(queries)):
-            own = slice(n * _SEQUENCES, (n + 1) * _SEQUENCES)
+            own = slice(n * MAX_SEQUENCES, (n + 1) * MAX_SEQUENCES)
             found += self._kernels.run(
                 ATTENTION_PARTS, some, buffers[own], lengths[own], parts, self._quant
             )
@@ -152,7 +153,7 @@ class DecodeAttention:
             lengths = [3 * _STEP - 3, tokens + 1][:rows]
             arguments = queries, buffers[:rows], lengths, 2 if rows == 1 else 4, self._quant
             is_new = ATTENTION_PARTS.launch(*arguments).variant not in self._kernels.verified
-            if is_new and self._usable:
+            if is_new and self.usable:
                 found = run(ATTENTION_PARTS, *arguments)
                 if rows > 1:
                     for attended in (found, [queries]):
@@ -171,7 +172,7 @@ class DecodeAttention:
                 buffers = [pair[(n + row) % 2] for row in range(rows)]
                 return self.finish(projected, attend(x, buffers, lengths)).reshape(x.shape)
 
-            ways = {"mlx": self.mlx.__call__, "ours": self._parts}
+            ways = {"mlx": self.mlx.__call__, "ours": self.parts}
             return {name: [partial(layer, way, n) for n in range(4)] for name, way in ways.items()}
 
         job = f"decode attention: {heads}, {dtype}, {rows} x {tokens} tokens of {context}"
@@ -189,9 +190,9 @@ class DecodeAttention:
 
 def _launches(rows: mx.array) -> Iterable[mx.array]:
     """The rows, divided among launches."""
-    if len(rows) <= _SEQUENCES:
+    if len(rows) <= MAX_SEQUENCES:
         return [rows]
-    return mx.split(rows, list(range(_SEQUENCES, len(rows), _SEQUENCES)))
+    return mx.split(rows, list(range(MAX_SEQUENCES, len(rows), MAX_SEQUENCES)))
 
 
 def _tiling(queries: int) -> tuple[int, int]:
@@ -232,19 +233,26 @@ def _parts_launch(
     lengths: Sequence[int],
     parts: int,
     quant: QuantConfig | None,
+    chosen: mx.array | None = None,
+    block: int = 1,
 ) -> Launch:
-    """There are at most four variants: for one sequence or several, and one tile or several."""
+    """There are at most four variants: for one sequence or several, and one tile or several.
+
+    With `chosen` [B, T, kept], each token attends only to those blocks, and to its unfinished one.
+    """
     (rows, heads, tokens, dim), dtype = queries.shape, queries.dtype
     kv_heads, width = buffers[0].shape[1] // 2, math.gcd(dim, 64)
-    tiles, groups = _tiling(heads // kv_heads * tokens)
-    spare = 0 if rows == 1 else _SEQUENCES - rows
+    slots, sparse = buffer_slots(buffers), {} if chosen is None else {"chosen": chosen}
+    apart, kept = (1, 0) if chosen is None else (tokens, chosen.shape[2])
+    tiles, groups = _tiling(heads // kv_heads * tokens // apart)
     sizes = [n for x, length in zip(buffers, lengths, strict=True) for n in (length, x.shape[2])]
     each_part, threads = (rows, heads, tokens, parts), dim // width * SIMD_WIDTH
+    lookup = "#define CHOSEN(at) chosen[at]\n" if sparse else "#define CHOSEN(at) 0\n"
     return Launch(
         "attention_parts",
         metal_source("attention_parts"),
-        _parts_header(rows + spare, dim),
-        {"queries": queries, **dict(zip(_SLOTS, [*buffers, *[buffers[0]] * spare], strict=False))},
+        slots_header(len(slots), lookup, SCALE=dim**-0.5),
+        {"queries": queries, **sparse, **slots},
         {"means": ((*each_part, dim), mx.float32), "log_masses": (each_part, mx.float32)},
         {
             "T": dtype,
@@ -255,18 +263,14 @@ def _parts_launch(
             "SLICE": width,
             "TILES": tiles,
             "STEP": _STEP // tiles,
+            "SPARSE": bool(sparse),
+            "SPAN": block,
         },
-        (threads * groups, parts, rows * kv_heads),
+        (threads * groups * apart, parts, rows * kv_heads),
         (threads, 1, 1),
-        [parts, tokens, *sizes, *[0, 0] * spare],
+        [parts, tokens, kept, *sizes, *[0, 0] * (len(slots) - rows)],
         {"means": partial(_means_agree, dtype)},
     )
-
-
-@cache
-def _parts_header(slots: int, dim: int) -> str:
-    choices = "".join(f"row == {n} ? kv{n} : " for n in range(1, slots))
-    return f"#define BUFFER_OF(row) ({choices}kv0)\n{metal_header(SCALE=dim**-0.5)}"
 
 
 def _means_agree(dtype: mx.Dtype, ours: mx.array, theirs: mx.array) -> bool:
@@ -298,5 +302,5 @@ def _merge_launch(
     )
 
 
-ATTENTION_PARTS = Operation("attention_parts", _parts_reference, _parts_launch)
+ATTENTION_PARTS: Operation[...] = Operation("attention_parts", _parts_reference, _parts_launch)
 ATTENTION_MERGE = Operation("attention_merge", _merge_reference, _merge_launch)

@@ -8,17 +8,26 @@ A block's key is the mean of its raw keys, normed, and rotated to its first toke
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 
 from mlx_qnext.kernels.attention import rotated
 from mlx_qnext.kernels.launch import (
+    MAX_THREADS,
     Launch,
     Operation,
+    buffer_slots,
+    group_per_row,
     launch_of,
+    metal_source,
     simd_group_per_head,
+    slots_header,
 )
+
+_CHUNK = 128  # Blocks. A threadgroup scores this many, and a SIMD group ranks this many at once.
+_TOKENS = 32  # That a threadgroup scores for each key that it reads.
 
 
 @dataclass(frozen=True)
@@ -120,7 +129,7 @@ def block_scores(
     that is not complete at a query scores zero, so it loses to every block that is. `exactly`
     avoids `@`, which some GPUs compute with ten bits of precision, and takes D times the memory.
     """
-    rows, width = [], _scores_width(lengths, heads)
+    rows, width = [], scores_width(lengths, heads)
     for query, buffer, length in zip(queries.astype(mx.float32), block_keys, lengths, strict=True):
         keys = buffer[0, 0, : max(length // heads.block, 1)].astype(mx.float32)
         dots = (query[:, :, None] * keys).sum(axis=-1) if exactly else query @ keys.T
@@ -130,13 +139,57 @@ def block_scores(
     return [mx.stack(rows)]
 
 
-def _scores_width(lengths: Sequence[int], heads: IndexerHeads) -> int:
-    return math.ceil(max(max(lengths) // heads.block, heads.kept) / 128) * 128
+def scores_width(lengths: Sequence[int], heads: IndexerHeads) -> int:
+    return math.ceil(max(max(lengths) // heads.block, heads.kept) / _CHUNK) * _CHUNK
 
 
-def select_blocks(scores: mx.array, kept: int) -> list[mx.array]:
+def can_score(heads: IndexerHeads) -> bool:
+    """Whether the `block_scores` kernel serves these heads."""
+    return heads.dim in (8, 16, 32, 64, 128, 256)
+
+
+def _scores_launch(
+    queries: mx.array, block_keys: Sequence[mx.array], lengths: Sequence[int], heads: IndexerHeads
+) -> Launch:
+    if not can_score(heads):
+        raise ValueError("it needs a head size that is a power of two, from 8 to 256")
+    rows, tokens = queries.shape[:2]
+    slots, width = buffer_slots(block_keys), scores_width(lengths, heads)
+    grid = (width // _CHUNK * MAX_THREADS, math.ceil(tokens / _TOKENS), rows)
+    return Launch(
+        "block_scores",
+        metal_source("block_scores"),
+        slots_header(len(slots)),
+        {"queries": queries, **slots},
+        {"scores": ((rows, tokens, width), mx.float32)},
+        _template(heads, queries.dtype) | {"TOKENS": _TOKENS},
+        grid,
+        (MAX_THREADS, 1, 1),
+        [tokens, width, *lengths, *[0] * (len(slots) - rows)],
+    )
+
+
+def _select_reference(scores: mx.array, kept: int) -> list[mx.array]:
     """[B, T, blocks] -> the best blocks in ascending order, [B, T, kept]. The lower wins a tie."""
     return [mx.sort(mx.argsort(-scores, axis=-1)[..., :kept], axis=-1)]
 
 
+def _select_launch(scores: mx.array, kept: int) -> Launch:
+    rows, tokens, width = scores.shape
+    if width % _CHUNK or width < kept:
+        raise ValueError(f"it needs a multiple of {_CHUNK} scores, and at least {kept}")
+    launch = launch_of(
+        "select_blocks",
+        group_per_row(rows * tokens),
+        {"scores": scores},
+        {"chosen": ((rows, tokens, kept), mx.uint32)},
+        {},
+    )
+    return replace(launch, numbers=(kept, width // _CHUNK))
+
+
 INDEXER_INPUTS = Operation("indexer_inputs", _inputs_reference, _inputs_launch)
+BLOCK_SCORES: Operation[...] = Operation(
+    "block_scores", partial(block_scores, exactly=True), _scores_launch
+)
+SELECT_BLOCKS = Operation("select_blocks", _select_reference, _select_launch)

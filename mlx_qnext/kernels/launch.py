@@ -12,6 +12,7 @@ import mlx.core as mx
 SIMD_WIDTH = 32
 # Metal's limit is per pipeline and falls with register use; 256 leaves room on an M1.
 MAX_THREADS = 256
+MAX_SEQUENCES = 16  # With a buffer each, in one launch. Metal binds at most 31 buffers.
 
 Triple = tuple[int, int, int]
 
@@ -114,3 +115,16 @@ def launch_of(
 def metal_header(*helpers: str, **floats: float) -> str:
     macros = "".join(f"#define {macro} {value:.9e}f\n" for macro, value in floats.items())
     return macros + "".join(map(metal_source, ("common", *helpers)))
+
+
+def buffer_slots(buffers: Sequence[mx.array]) -> dict[str, mx.array]:
+    """Each sequence's buffer as an input. Several are padded to the most, to make one variant."""
+    spare = 0 if len(buffers) == 1 else MAX_SEQUENCES - len(buffers)
+    return {f"slot{n}": x for n, x in enumerate([*buffers, *[buffers[0]] * spare])}
+
+
+@cache
+def slots_header(slots: int, macros: str = "", **floats: float) -> str:
+    """The header of a kernel that reads `buffer_slots` through `BUFFER_OF(row)`."""
+    choices = "".join(f"row == {n} ? slot{n} : " for n in range(1, slots))
+    return f"#define BUFFER_OF(row) ({choices}slot0)\n{macros}{metal_header(**floats)}"

@@ -216,12 +216,16 @@ def _in_turn(kind: _Kind, matrices: list[Matrix], nbytes: int) -> list[Matrix]:
     return [pieces[n % len(pieces)] for n in range(calls)]
 
 
+def exact_matrix(matrix: Matrix, quant: QuantConfig) -> mx.array:
+    """Dequantized in float32."""
+    packed, scales, offsets = matrix
+    return mx.dequantize(packed, scales.astype(mx.float32), offsets.astype(mx.float32), **quant)
+
+
 def exact_matmul(x: mx.array, matrix: Matrix, quant: QuantConfig) -> mx.array:
     """x [..., in] and a matrix [..., out, in] -> float32 [..., out]."""
-    packed, scales, offsets = matrix
-    dense = mx.dequantize(packed, scales.astype(mx.float32), offsets.astype(mx.float32), **quant)
     # This avoids `@`, which some GPUs compute with only ten bits of precision.
-    return (x[..., None, :] * dense).sum(axis=-1)
+    return (x[..., None, :] * exact_matrix(matrix, quant)).sum(axis=-1)
 
 
 def _reference(x: mx.array, matrix: Matrix, quant: QuantConfig) -> list[mx.array]:

@@ -16,12 +16,13 @@ from tests.support.kernel_cases import CASES, RUNNER, TYPED_CASES, Draw, argumen
 from tests.support.metal import strict
 from tests.support.paths import ROOT
 
-HELPERS = {"common", "quantized", "routing"}
+HELPERS = {"common", "quantized", "routing", "streams"}
 KERNELS = {file.stem for file in ROOT.glob("metal_kernels/*.metal")} - HELPERS
 MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_down"}
 DRAFTING = {"dynamic_conv", "select_path", "slide_window"}
 SAMPLING = {"draw", "penalize", "top_tokens"}
-FLASH_NEXT = {"indexer_inputs"}
+STREAMS = {"stream_norm", "stream_mean", "mixer_down", "mixer_up"}
+FLASH_NEXT = STREAMS | {"indexer_inputs", "block_scores", "select_blocks"}
 STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
@@ -35,7 +36,9 @@ def test_the_required_backend_is_in_use():
 
 
 def test_every_kernel_has_cases():
-    assert {operation.name for operation, _, _ in CASES} == KERNELS | STEP_MODES
+    assert {operation.name for operation, _, _ in CASES} == KERNELS | STEP_MODES | {
+        "sparse_attention_parts"
+    }
 
 
 @every_case

@@ -17,6 +17,8 @@ from mlx_qnext.kernels import (
     matmul,
     moe,
     pointwise,
+    sparse_attention,
+    streams,
     top_tokens,
 )
 from mlx_qnext.kernels import sampling as sampling_kernels
@@ -27,6 +29,7 @@ from mlx_qnext.kernels.indexer import IndexerHeads, IndexerWeights
 from mlx_qnext.kernels.moe import Routing
 from mlx_qnext.kernels.packed_kv import quantized
 from mlx_qnext.model.kv_cache import kv_quant
+from mlx_qnext.model.linear import Linear
 from tests.support.metal import emulator
 
 DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
@@ -195,6 +198,52 @@ def attention_merge(draw, lengths, tokens, heads, parts):
     return *decode_attention.ATTENTION_PARTS.reference(*values), projected, layer.heads
 
 
+def block_scores(draw, lengths, tokens, heads):
+    """What follows each row's complete blocks is NaN."""
+    heads = IndexerHeads(*heads)
+    buffers = [draw(1, 1, length // heads.block + 2, heads.dim) for length in lengths]
+    for buffer in buffers:
+        buffer[:, :, -2:] = mx.nan
+    return draw(len(lengths), tokens, heads.heads, heads.dim), buffers, lengths, heads
+
+
+def select_blocks(draw, tokens, width, kept):
+    """The first token's scores are distinct. Each later one's are coarser, and more of them tie."""
+    steps = mx.array([1e6, 30, 2, 0.2])[:tokens, None]
+    return mx.round(mx.maximum(draw.wide(1, tokens, width) * steps, 0)) / steps + 0, kept
+
+
+def sparse_parts(draw, lengths, tokens, heads, indexer_heads, parts, bits=None):
+    *scored, index = block_scores(draw, lengths, tokens, indexer_heads)
+    (chosen,) = indexer.SELECT_BLOCKS.reference(*indexer.block_scores(*scored, index), index.kept)
+    return *attention_parts(draw, lengths, tokens, heads, parts, bits), chosen, index.block
+
+
+def mixer_weights(draw, count, hidden, rank, *quants):
+    """`quants` has the bits and the group size of Down and of Up, or None for a plain matrix."""
+    width, linears = count * hidden, []
+    for shape, sizes in zip([(rank, width), (width, rank)], quants, strict=True):
+        matrix = draw(*shape, scale=4 * shape[1] ** -0.5)
+        quant = sizes and {"bits": sizes[0], "group_size": sizes[1], "mode": "affine"}
+        linears.append(Linear(tuple(mx.quantize(matrix, **quant)) if quant else (matrix,), quant))
+    inject = draw(count, width, scale=4 * width**-0.5)
+    return streams.MixerWeights(count, draw.wide(width), 1e-6, *linears, inject)
+
+
+def mixer_inputs(draw, rows, count, hidden, *rest):
+    arrays = draw(1, rows, count * hidden, scale=9), draw(1, rows, hidden, scale=5)
+    return *arrays, draw.wide(1, rows, count), mixer_weights(draw, count, hidden, *rest)
+
+
+def mixer_up(draw, *sizes):
+    values = mixer_inputs(draw, *sizes)
+    return *streams.MIXER_DOWN.reference(*values)[1:], values[-1]
+
+
+def stream_mean(draw, rows, count, hidden):
+    return draw(rows, count * hidden), draw(rows, count * hidden, scale=3), count
+
+
 def slide_window(draw, counts, fresh, heads, window, block, dim):
     rows = len(counts)
     keys, values = (draw(rows, heads, window + block, dim) for _ in range(2))
@@ -220,6 +269,13 @@ REAL, WIDE_KEYS, WIDE_VALUES = (16, 48, 128, 128), (2, 6, 64, 32, True), (1, 1, 
 QWEN3, SMOL_LM = (16, 8, 128, False, True), (9, 3, 64, False, False)  # No gate; no norms either.
 INDEXER, ODD_INDEXER = (4, 128, 4, 512), (5, 16, 3, 2)
 SMALL_EXPERTS = (1, 5, 3, 96, 96, (8, 32, 4, 32))
+# Flash-Next's Down reads rows of its real length, and so does its Up in the second.
+WIDE_MIXER, DEEP_MIXER = (1, 4, 2560, 32, (4, 64), None), (1, 4, 32, 320, None, (8, 64))
+ODD_MIXERS = [(6, 6, 48, 96, (6, 32), (4, 32)), (2, 3, 16, 8, None, None)]
+SPARSE_CONTEXTS = [
+    ((150,), 3, (12, 1, 256), (4, 8, 4, 9), 3),
+    ((5, 40, 9), 5, (4, 2, 32), ODD_INDEXER, 1, 4),
+]
 _SIZES = [
     (pointwise.ADD_NORM, add_norm, [(2, 5120), (1, 7), (3, 300)]),
     (pointwise.SWIGLU, swiglu, [(1, 17408), (3, 100)]),
@@ -257,6 +313,13 @@ _SIZES = [
     ),
     (attention.ATTENTION_GATE, attention_gate, [(1, 2, (24, 4, 256)), (2, 3, (3, 1, 48))]),
     (indexer.INDEXER_INPUTS, indexer_inputs, [(2, 2, INDEXER, 32), (1, 7, ODD_INDEXER, 1)]),
+    (indexer.BLOCK_SCORES, block_scores, [((2061,), 1, INDEXER), ((35, 420), 35, ODD_INDEXER)]),
+    (indexer.SELECT_BLOCKS, select_blocks, [(4, 22_400, 512), (4, 128, 3), (1, 384, 384)]),
+    (sparse_attention.SPARSE_PARTS, sparse_parts, SPARSE_CONTEXTS),
+    (streams.STREAM_NORM, mixer_inputs, [WIDE_MIXER, ODD_MIXERS[1]]),
+    (streams.STREAM_MEAN, stream_mean, [(2, 4, 2560), (1, 3, 2)]),
+    (streams.MIXER_DOWN, mixer_inputs, [WIDE_MIXER, *ODD_MIXERS]),
+    (streams.MIXER_UP, mixer_up, [DEEP_MIXER, *ODD_MIXERS]),
     (moe.ROUTE_EXPERTS, route, [(5, 512, 10, True), (1, 12, 3, False), (2, 4, 4, True)]),
     (moe.COMBINE_EXPERTS, combine, [(2, 10, 2048), (1, 3, 70)]),
     (moe.EXPERTS_GATE_UP, experts_gate_up, [(2, 12, 8, 2048, 32, (4, 64, 8, 64)), SMALL_EXPERTS]),
@@ -291,6 +354,7 @@ TYPED_CASES = [
     for case in CASES
     for dtype in DTYPES
     if case[0] is not matmul.SIMDGROUP_MATMUL or dtype != "float32"
+    if case[0] is not indexer.SELECT_BLOCKS or dtype == "float32"
 ]
 
 
