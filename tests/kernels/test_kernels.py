@@ -22,12 +22,23 @@ MATMULS = {"few_row_matmul", "simdgroup_matmul", "experts_gate_up", "experts_dow
 DRAFTING = {"dynamic_conv", "select_path", "slide_window"}
 SAMPLING = {"draw", "penalize", "top_tokens"}
 STREAMS = {"stream_norm", "stream_mean", "mixer_down", "mixer_up"}
-FLASH_NEXT = STREAMS | {"indexer_inputs", "block_scores", "select_blocks"}
+SPARSE = {"indexer_inputs", "block_scores", "select_blocks", "sparse_attention_parts"}
+FLASH_NEXT = STREAMS | SPARSE
 STEP_MODES = {"gated_delta_block", "gated_delta_verify", "gated_delta_fold"}
 PLAIN_KERNELS = {"add_norm", "attention_inputs", "attention_parts", "attention_merge", "swiglu"}
 
 pytestmark = kernel_cases.needs_runner
-every_case = pytest.mark.parametrize(("case", "dtype"), TYPED_CASES, ids=case_id)
+
+
+def typed(case, dtype):
+    """By default, Flash-Next's kernels run only in its own type, or in the one that they take."""
+    is_lengthy = case[0].name in FLASH_NEXT - {"select_blocks"} and dtype != "bfloat16"
+    return pytest.param(case, dtype, marks=[pytest.mark.lengthy] * is_lengthy)
+
+
+every_case = pytest.mark.parametrize(
+    ("case", "dtype"), [typed(*each) for each in TYPED_CASES], ids=case_id
+)
 
 
 @pytest.mark.skipif("MLX_QNEXT_TEST_BACKEND" not in os.environ, reason="no backend is required")
@@ -36,9 +47,7 @@ def test_the_required_backend_is_in_use():
 
 
 def test_every_kernel_has_cases():
-    assert {operation.name for operation, _, _ in CASES} == KERNELS | STEP_MODES | {
-        "sparse_attention_parts"
-    }
+    assert {operation.name for operation, _, _ in CASES} == KERNELS | STEP_MODES | SPARSE
 
 
 @every_case
@@ -65,7 +74,18 @@ def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     assert set(model.kernels.verified.values()) == used
 
 
-@pytest.mark.parametrize("name", ["next", "llama"])
+@pytest.mark.lengthy
+def test_flash_next_on_the_kernels_agrees_with_transformers(tiny_folder):
+    model = build(tiny_folder("flash_next"), RUNNER)
+    logits, _ = run(model, every_kind_of_pass())
+    assert_close(logits, tiny.reference("flash_next")["decode"])
+    unused = KERNELS - set(model.kernels.verified.values())
+    assert unused == (MATMULS | DRAFTING | SAMPLING | {"add_norm"})
+
+
+@pytest.mark.parametrize(
+    "name", ["next", "llama", pytest.param("flash_next", marks=pytest.mark.lengthy)]
+)
 def test_check_kernels_covers_every_variant_that_a_model_uses(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     model.check_kernels()
