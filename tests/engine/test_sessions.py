@@ -160,7 +160,7 @@ def test_a_failed_save_loses_nothing(saved, demo, monkeypatch):
     file, _, messages = saved
     (file.parent / "config.json").write_text("{}")
     before = {each: each.read_bytes() for each in file.parent.iterdir()}
-    for arguments in ((file.parent / "config", messages), (file, "Hi"), (file, [{}])):
+    for arguments in ((file.parent / "config", messages), (file, {"a": 1}), (file, [{}])):
         with pytest.raises(qn.QNextError):
             demo.save_session(*arguments)
 
