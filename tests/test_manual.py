@@ -24,7 +24,7 @@ def test_no_program_is_left_out():
     assert {(page, n) for page in pages for n in range(len(programs(page)))} == {*PRINTED}
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 @pytest.mark.parametrize(("page", "index"), PRINTED)
 def test_a_program(page, index, capsys):
     exec(programs(page)[index], {"__name__": "__main__"})

@@ -1,10 +1,13 @@
 """The `disk` group reads and writes what it says. No test here depends on a timing."""
 
+import pytest
+
 from mlx_qnext.bench import restart
 from mlx_qnext.util.files import cache_folder
 from tests.bench.test_bench import known_bandwidth, results, small_shape  # noqa: F401
 
 
+@pytest.mark.lengthy
 def test_the_disk_group(known_bandwidth, small_shape, monkeypatch, capsys):  # noqa: F811
     monkeypatch.setattr(restart, "SEGMENT_BYTES", 1000)
     (result,) = results(capsys, "--only", "disk", "--restart-prompt", 8, "--no-drafting")

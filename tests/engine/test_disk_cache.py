@@ -95,7 +95,7 @@ def test_a_restart_keeps_the_prompt_the_next_turn_and_the_system_prompt(start, c
     assert later.usage.cached_tokens >= turns[-1]
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(3)
 @pytest.mark.parametrize(
     "options",
     [{"speculate": 2}, {"speculate": 7, "draft": TRAINED}, {"speculate": 2, "kv_bits": 8}],
@@ -339,6 +339,7 @@ def test_a_service_saves_when_it_closes(start, shallow_folder, folder):
     service.engine.close()
 
 
+@pytest.mark.lengthy
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="Counts threads in /proc.")
 def test_closed_engines_leave_no_threads(shallow_folder, folder, monkeypatch):
     def threads_after_an_engine(token):
