@@ -47,8 +47,8 @@ def open_checkpoint(settings: Settings, tensors: Tensors | StoredTensors) -> Che
     config = replace(config, tied_embeddings=config.tied_embeddings and LM_HEAD not in parts.text)
     weights = Weights(parts.text, architecture.tensors(config), zero_centred=parts.original)
     weights.on_disk = tables
-    if getattr(architecture, "norms_vary", False) and not parts.original:
+    if architecture.norms_vary and not parts.original:
         is_recorded = settings.get(FORMAT_KEY, {}).get("norms") == "zero_centred"
-        parts.norms_are_offsets = (lambda: True) if is_recorded else offset_finder(weights)
+        parts.norms_are_offsets = offset_finder(weights, is_recorded)
         read_as_gains(weights, zero_centred_names(weights), parts.norms_are_offsets)
     return Checkpoint(architecture, config, weights, parts)

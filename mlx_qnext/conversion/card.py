@@ -12,7 +12,9 @@ from mlx_qnext.version import __version__
 _LICENCE_FIELDS = ("license", "license_name", "license_link")
 
 
-def model_card(source: Path, name: HubName | None, method: str, adapter: Adapter | None) -> str:
+def model_card(
+    source: Path, name: HubName | None, method: str, adapter: Adapter | None, runtime: str
+) -> str:
     """A local source or adapter is not named, because its path may be private."""
     from huggingface_hub import ModelCardData
 
@@ -33,7 +35,7 @@ def model_card(source: Path, name: HubName | None, method: str, adapter: Adapter
     return (
         f"---\n{fields.to_yaml()}\n---\n\n"
         f"{origin}, converted to MLX by mlx-qnext {__version__}: {method}.\n{licences}\n\n"
-        "Run it with `mlx-qnext chat`, or load it with mlx-lm.\n"
+        f"Run it with `mlx-qnext chat`, or load it with {runtime}.\n"
     )
 
 

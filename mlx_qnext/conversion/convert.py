@@ -109,6 +109,11 @@ class Conversion:
         will_calibrate = self._calibrate and not dry_run
         self._source = ConversionSource.find(source, scratch, lora, will_calibrate)
         self._plan = make_plan(self._source, activations)
+        if calibrate and self._plan.has_streams:
+            raise QNextError(
+                "calibrate does not work with several residual streams, which Qwen3.8-Flash-Next "
+                "and Qwen4 have. Leave it out."
+            )
         if affine and budget is not None:
             recipe = self._fitting(budget, affine["group_size"])
         self._recipe, self.fallback = recipe, self._plan.fallback
@@ -138,7 +143,7 @@ class Conversion:
             kind = str(Recipe(entry.quant)) if entry.quant else type_name(entry.dtype)
             sizes[kind] += entry.nbytes
         adapter, remote = self._source.adapter, self._source.remote
-        can_stream = remote and not self._calibrate
+        can_stream = remote and not (self._calibrate or self._plan.reads_all_norms)
         rows = [
             *([("adapter", adapter.name)] if adapter else []),
             ("recipe", self._method()),
@@ -153,6 +158,11 @@ class Conversion:
     def run(self, progress: Progress) -> Path:
         if self._calibrate and self._source.remote:
             raise QNextError("calibrate needs the whole model on disk. Leave out stream.")
+        if self._plan.reads_all_norms and self._source.remote:
+            raise QNextError(
+                "This is not the original release, so it takes the whole model on disk to tell how "
+                "its norms are stored. Leave out stream."
+            )
         if (free := free_space(self.destination)) < (size := self._disk_needed()):
             needed, available = shortfall_texts(size, free)
             raise QNextError(
@@ -177,7 +187,8 @@ class Conversion:
     def _fitting(self, budget: int, group_size: int) -> Recipe:
         context = min(_FIT_CONTEXT, self._plan.context_length or _FIT_CONTEXT)
         for recipe in best_first(group_size):
-            loaded = (e for e in self._plan.entries_for(recipe) if not e.name.startswith("vision"))
+            entries = self._plan.entries_for(recipe)
+            loaded = (e for e in entries if not (e.on_disk or e.name.startswith("vision")))
             needs = replace(self._plan.footprint, weights=sum(entry.nbytes for entry in loaded))
             memory = MemoryPlan(needs, budget)
             if (free := memory.free(context, memory.chunk // 4)) >= 0:
@@ -223,7 +234,8 @@ class Conversion:
         for file in source.folder.iterdir():
             if _COPIED.fullmatch(file.name) and file.is_file():
                 shutil.copyfile(file, folder / file.name)
-        text = card.model_card(source.folder, source.hub_name, method, source.adapter)
+        other = "mlx-vlm" if self._plan.has_streams else "mlx-lm"
+        text = card.model_card(source.folder, source.hub_name, method, source.adapter, other)
         (folder / "README.md").write_text(text, encoding="utf-8")
         (folder / "config.json").write_text(json.dumps(self._config, indent=2) + "\n")
         for file in filter(Path.is_file, folder.iterdir()):

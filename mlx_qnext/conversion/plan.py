@@ -10,21 +10,23 @@ from typing import Any, cast
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, text_settings
+from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, Settings, text_settings
 from mlx_qnext.checkpoint.folder import Checkpoint
 from mlx_qnext.checkpoint.mlx_lm_fallback import NeedsMlxLm, open_merged, open_native
+from mlx_qnext.checkpoint.mtp import read_like_model
+from mlx_qnext.checkpoint.norms import as_offset
 from mlx_qnext.checkpoint.stored import Read, derived, held
 from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.checkpoint.weights import (
     GLOBAL_SCALE,
     PACKED_SUFFIXES,
     Mismatch,
-    Table,
     Weight,
     Weights,
 )
 from mlx_qnext.conversion.recipes import Outline, Recipe
 from mlx_qnext.conversion.source import ConversionSource
+from mlx_qnext.conversion.tables import resharded
 from mlx_qnext.engine.footprint import Footprint, estimate
 from mlx_qnext.kernels.matmul import QuantConfig
 
@@ -32,6 +34,7 @@ from mlx_qnext.kernels.matmul import QuantConfig
 _STORAGE_KEYS = (
     *("quantization", "quantization_config", "optiq_vision", "mlx_lm_extra_tensors"),
     *("mtp_file", "mtp_policy", "mtp_tensor_count", "mtplx_mtp_quantization"),
+    *("ngram_sidecar", "ple_storage"),
 )
 
 
@@ -46,6 +49,7 @@ class Entry:
     quantizable: bool | dict[str, Any] = False
     quant: QuantConfig | None = None
     importance: mx.array | None = None  # [in], or for experts [E, in].
+    on_disk: bool = False  # It takes no memory when the model runs.
 
     @property
     def keeps_levels(self) -> bool:
@@ -87,6 +91,8 @@ class Plan:
     footprint: Footprint
     context_length: int | None
     fallback: str | None = None  # Why mlx-lm reads this model, if it does.
+    has_streams: bool = False  # Several residual streams, which mlx-lm and calibration lack.
+    reads_all_norms: bool = False  # No norm can be written until every layer's has been read.
 
     def entries_for(self, recipe: Recipe) -> list[Entry]:
         chosen = (replace(entry, quant=self._quant(entry, recipe)) for entry in self.entries)
@@ -146,31 +152,45 @@ def make_plan(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
 def _plan_native(source: ConversionSource, checkpoint: Checkpoint, wanted: mx.Dtype | None) -> Plan:
     architecture, weights = checkpoint.architecture, checkpoint.weights
     config, parts, dtype = checkpoint.config, checkpoint.parts, wanted or weights.dtype
-    mtp = _whole_mtp(checkpoint) if parts.mtp else None
+    mtp = _whole_mtp(checkpoint, source.settings) if parts.mtp else None
+    settings = architecture.config_for_mlx_lm(source.settings, config)
+    as_offsets = architecture.norms_vary
     footprint, record = estimate(checkpoint, dtype, mtp=mtp), {}
-    entries = _entries(weights, architecture.tensors(config), architecture.stored_name, dtype)
+    entries = _entries(weights, architecture.stored_name, dtype, as_offsets)
+    for name, table in weights.on_disk.items():
+        stem = architecture.stored_name(name).removesuffix("weight")
+        for n, shard in enumerate(resharded(table, text_settings(settings)["split_ngram_parts"])):
+            shape = (shard.parts[0].height, table.shape[1])
+            entries += [Entry(f"{stem}shards.{n}.weight", shard, shape, dtype, True, on_disk=True)]
     entries += [_as_it_is(f"vision_tower.{name}", Weight((x,))) for name, x in parts.vision.items()]
     if mtp:
-        entries += _entries(mtp, mtp.table, "mtp.{}".format, dtype)
+        entries += _entries(mtp, "mtp.{}".format, dtype, as_offsets)
         # The MTP head's norms are copied unchanged. Converters differ in this, so it is recorded.
         inherited = source.settings.get(FORMAT_KEY, {}).get("mtp_norms", "unknown")
-        record["mtp_norms"] = "zero_centred" if parts.original else inherited
+        record["mtp_norms"] = "zero_centred" if parts.original or as_offsets else inherited
+    if as_offsets:
+        record["norms"] = "zero_centred"
     outline = Outline(len(config.layers), _has_experts(entries), config.tied_embeddings)
-    settings = architecture.config_for_mlx_lm(source.settings, config)
-    return Plan(settings, record, entries, outline, footprint, config.context_length)
+    plan = Plan(settings, record, entries, outline, footprint, config.context_length)
+    is_unknown = parts.norms_are_offsets is not None
+    return replace(plan, has_streams=bool(config.streams), reads_all_norms=is_unknown)
 
 
-def _whole_mtp(checkpoint: Checkpoint) -> Weights | None:
+def _whole_mtp(checkpoint: Checkpoint, settings: Settings) -> Weights | None:
     """The MTP head with all its layers. Another converter's is left out if it does not match."""
-    stored = checkpoint.parts.mtp
-    layers = {name.split(".")[1] for name in stored if name.startswith("layers.")} or {"0"}
+    architecture, parts = checkpoint.architecture, checkpoint.parts
+    layers = {name.split(".")[1] for name in parts.mtp if name.startswith("layers.")} or {"0"}
+    table = architecture.mtp_tensors(checkpoint.config, len(layers))
     try:
-        return Weights(stored, checkpoint.architecture.mtp_tensors(checkpoint.config, len(layers)))
+        head = Weights(parts.mtp, table, zero_centred=architecture.norms_vary and parts.original)
     except Mismatch as error:
-        if checkpoint.parts.original:
+        if parts.original:
             raise
         warnings.warn(f"The MTP head is left out. {error.cause}.", stacklevel=2)
         return None
+    if parts.norms_are_offsets:
+        read_like_model(head, parts.norms_are_offsets, settings)
+    return head
 
 
 def _plan_with_mlx_lm(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
@@ -199,14 +219,19 @@ def _plan_with_mlx_lm(source: ConversionSource, dtype: mx.Dtype | None) -> Plan:
 
 
 def _entries(
-    weights: Weights, table: Table, stored_name: Callable[[str], str], dtype: mx.Dtype
+    weights: Weights, stored_name: Callable[[str], str], dtype: mx.Dtype, as_offsets: bool
 ) -> list[Entry]:
-    """Most tensors take `dtype`, as mlx-lm would widen the activations after a float32 norm."""
+    """Most tensors take `dtype`, as mlx-lm would widen the activations after a float32 norm.
+
+    With `as_offsets`, the norms' gains are written as offsets from one, which mlx-vlm expects.
+    """
     entries = []
-    for name, spec in table.items():
+    for name, spec in weights.table.items():
         source = weights.pop(name)
-        keeps_type = spec.keeps_float32 and source.parts[0].dtype == mx.float32
-        written = mx.float32 if keeps_type else dtype
+        keeps_type = spec.integer or (spec.keeps_float32 and source.parts[0].dtype == mx.float32)
+        if as_offsets and spec.zero_centred:
+            source, keeps_type = as_offset(source), True
+        written = source.parts[0].dtype if keeps_type else dtype
         entries.append(Entry(stored_name(name), source, spec.shape, written, spec.quantizable))
     return entries
 

@@ -9,7 +9,10 @@ from mlx_qnext.kernels.matmul import QuantConfig
 
 MODES = ("affine", *FLOAT_MODES.values())
 
-_ROUTER_BITS = 8  # A router's error changes which experts run, and routers are small.
+# A router's error changes which experts run, and a stream mixer's reaches the input of every block.
+# Both are small.
+_ROUTER_BITS = 8
+_TABLE_GROUP = 32  # Flash-Next's n-gram rows have 160 values.
 _MIXED = re.compile(r"mixed_(\d)_(\d)")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
@@ -96,11 +99,19 @@ def quant_for(name: str, inputs: int, requested: QuantConfig | None) -> QuantCon
     if requested and _is_router(name):
         group = requested["group_size"] if requested["mode"] == "affine" else 64
         requested = QuantConfig(bits=_ROUTER_BITS, group_size=group, mode="affine")
+    if requested and _is_table(name) and inputs % requested["group_size"]:
+        requested = requested | {"group_size": min(requested["group_size"], _TABLE_GROUP)}
     return None if requested is None or inputs % requested["group_size"] else requested
 
 
 def _is_router(name: str) -> bool:
-    return name.endswith(("mlp.gate.weight", "shared_expert_gate.weight"))
+    """Routers choose among the experts, and mixers among the residual streams."""
+    is_mixer = "hyper_connection" in name
+    return is_mixer or name.endswith(("mlp.gate.weight", "shared_expert_gate.weight"))
+
+
+def _is_table(name: str) -> bool:
+    return ".ngram_embedding." in name
 
 
 def _is_sensitive(name: str, outline: Outline) -> bool:
@@ -108,7 +119,8 @@ def _is_sensitive(name: str, outline: Outline) -> bool:
     if "embed_tokens" in name:
         return outline.tied_embeddings
     if outline.has_experts:
-        return "switch_mlp" not in name  # The rest is a few percent of the weights.
+        # The rest is a few percent of the weights.
+        return "switch_mlp" not in name and not _is_table(name)
     if not (match := _LAYER.search(name)):
         return "lm_head" in name
     from_an_end = min(int(match[1]), outline.layers - 1 - int(match[1]))

@@ -4,6 +4,7 @@ Attention is sparse, GatedDeltaNet's output gate may be a sigmoid, and a layer m
 n-gram embedding.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +22,8 @@ from mlx_qnext.checkpoint.config import (
     Settings,
     count,
     require_supported,
+    rope_for_mlx_lm,
+    rope_settings,
     text_settings,
 )
 from mlx_qnext.checkpoint.weights import Mismatch, Table, TensorSpec, matrix, under
@@ -129,6 +132,17 @@ class Qwen4(QwenHybrid):
         return replace(head, readout=readout)
 
     def config_for_mlx_lm(self, settings: Settings, config: ModelConfig) -> Settings:
+        """For mlx-vlm, because mlx-lm does not run these models."""
+        text = text_settings(settings := copy.deepcopy(settings))
+        if text is settings:  # mlx-vlm has no `qwen4_exp_text`, and this is the same graph.
+            text["model_type"] = self.model_type.replace("_exp", "_moe") + "_text"
+        settings["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tied_embeddings
+        rope = rope_for_mlx_lm(rope_settings(text, partial_rotary_factor=1.0), config.rope)
+        text["rope_parameters"] = {"mrope_section": [11, 11, 10]} | rope
+        text.pop("rope_scaling", None)
+        text["output_gate_type"] = text.get("output_gate_type") or "silu"
+        if rows := [layer.ngram.rows for layer in config.layers if layer.ngram]:
+            text["split_ngram_parts"] = min(count(text, "split_ngram_parts", 128), *rows)
         return settings
 
     def _mlp(self, text: Settings, index: int) -> MlpConfig | MoeConfig:
