@@ -136,6 +136,7 @@ class Qwen4(QwenHybrid):
         text = text_settings(settings := copy.deepcopy(settings))
         if text is settings:  # mlx-vlm has no `qwen4_exp_text`, and this is the same graph.
             text["model_type"] = self.model_type.replace("_exp", "_moe") + "_text"
+        text.setdefault("model_type", f"{self.model_type}_text")
         settings["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tied_embeddings
         rope = rope_for_mlx_lm(rope_settings(text, partial_rotary_factor=1.0), config.rope)
         text["rope_parameters"] = {"mrope_section": [11, 11, 10]} | rope
