@@ -9,6 +9,7 @@ _RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|-coder-next)")
 # mlx-community's 4-bit conversion of each release.
 SHORT_NAMES = {
     "qwen3.8-27b": "mlx-community/Qwen3.8-27B-4bit",
+    "qwen3.8-flash-next": "mlx-community/Qwen3.8-Flash-Next-4bit",
     "qwen3.6-27b": "mlx-community/Qwen3.6-27B-4bit",
     "qwen3.6-35b": "mlx-community/Qwen3.6-35B-A3B-4bit",
     "qwen3.5-0.8b": "mlx-community/Qwen3.5-0.8B-MLX-4bit",

@@ -14,7 +14,6 @@ from mlx_qnext.checkpoint.names import SHORT_NAMES
 _VALUES = {
     "NAME": ("adapter", "against", "allow_host", "draft", "mtp", "session", "upload"),
     "SIZE": ("fit", "memory", "prompt_cache_size", "snapshot_memory"),
-    "DIR|off": ("prompt_cache",),
     "TYPE": ("dtype",),
 }
 _FLAG_COLUMN = 28

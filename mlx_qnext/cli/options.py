@@ -40,9 +40,9 @@ def model_argument(more: str = "", **options: Any) -> Any:
 
 
 def _flag(
-    name: str, kind: Any, default: Any, panel: str, text: str, *names: str
+    name: str, kind: Any, default: Any, panel: str, text: str, *names: str, **more: Any
 ) -> inspect.Parameter:
-    option = typer.Option(*names, help=text, rich_help_panel=panel)
+    option = typer.Option(*names, help=text, rich_help_panel=panel, **more)
     kind = kind | None if default is None else kind
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
@@ -56,7 +56,8 @@ def _flags_of(declaration: Any, panel: str) -> Iterator[inspect.Parameter]:
             default = field.default if declaration is LoadOptions else None
             where = _SAMPLING if "sampling" in declared else panel
             names = [declared["flag"]] if "flag" in declared else []
-            yield _flag(field.name, declared["kind"], default, where, text, *names)
+            kind, metavar = declared["kind"], declared.get("metavar")
+            yield _flag(field.name, kind, default, where, text, *names, metavar=metavar)
 
 
 class ReplyFlags(dict[str, Any]):
