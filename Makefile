@@ -7,7 +7,7 @@ USES_LIBRARIES = tests/checkpoint/test_hub.py tests/conversion/test_hub.py tests
 	tests/server/protocols tests/server/test_handler.py tests/cli/test_serve.py \
 	tests/cli/test_repl.py tests/cli/test_commands.py tests/text/test_tokenizer.py \
 	tests/text/test_token_cache.py tests/engine/test_constraints.py \
-	tests/checkpoint/test_mlx_lm_fallback.py
+	tests/checkpoint/test_mlx_lm_fallback.py tests/cli/test_help.py tests/cli/test_models.py
 
 .PHONY: run test test-slow test-oldest lint setup
 

@@ -1,5 +1,6 @@
 """Resolves a model's name to a folder on disk, and downloads it from Hugging Face if need be."""
 
+import gc
 import glob
 import os
 import warnings
@@ -92,7 +93,9 @@ class HubModel:
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(self.name.in_repository(file)) for file in files]
-        return Path(self._ask(snapshot_download, allow_patterns=patterns), self.name.subfolder)
+        snapshot = self._ask(snapshot_download, allow_patterns=patterns)
+        gc.collect()  # Its progress bars close only when collected, and would overwrite our lines.
+        return Path(snapshot, self.name.subfolder)
 
     def fetch_into(self, folder: Path, file: str) -> Path:
         """Download one file somewhere under `folder`, instead of into the cache."""

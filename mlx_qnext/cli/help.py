@@ -12,8 +12,9 @@ from mlx_qnext.checkpoint.names import SHORT_NAMES
 
 # What a flag's value is called, unless the flag has a `metavar`. Any other is a number or text.
 _VALUES = {
-    "NAME": ("adapter", "against", "allow_host", "draft", "mtp", "session", "upload"),
-    "SIZE": ("fit", "memory", "prompt_cache_size", "snapshot_memory"),
+    "NAME": ("adapter", "allow_host", "draft", "mtp", "session", "upload"),
+    "SIZE": ("budget", "fit", "memory", "prompt_cache_size", "snapshot_memory"),
+    "PATH": ("against",),
     "TYPE": ("dtype",),
 }
 _FLAG_COLUMN = 28
@@ -34,7 +35,7 @@ class Command(TyperCommand):
         parameters: list[Any] = self.get_params(ctx)
         for each in parameters:
             if each.param_type_name == "argument":
-                sections["Arguments"].append((_argument(each), each.help or ""))
+                sections["Arguments"].append((_argument(each), _explanation(each)))
             elif not each.hidden:
                 heading = getattr(each, "rich_help_panel", None) or "Options"
                 sections[heading].append((_flag(each, ctx), _explanation(each)))

@@ -73,6 +73,8 @@ def main(arguments: list[str] | None = None) -> None:
         except QNextError as error:
             note(f"Error: {error}")
             sys.exit(1)
+        except KeyboardInterrupt:  # Typer does this for a command, but not for a completion.
+            sys.exit(130)
 
 
 def _run(arguments: list[str] | None) -> None:

@@ -207,16 +207,13 @@ def _drafter(model: str, plan: NativePlan) -> str | None:
 
 
 def _cells(row: _Row) -> list[str]:
-    if not row.complete:
-        fits = "(unfinished)"
-    elif row.kind != "model":
-        fits = f"({row.kind})"
-    elif row.fits is None:
-        fits = "(unreadable)"
+    if not row.complete or row.kind != "model":
+        fits = f"({row.kind if row.complete else 'unfinished'})"
+    elif row.context is None:
+        fits = "(unreadable)" if row.fits is None else "no"
     else:
-        fits = (
-            "experts on disk" if row.offloads else f"{row.context:,} tokens" if row.fits else "no"
-        )
+        context = f"{row.context // 1024}K" if row.context >= 1024 else row.context
+        fits = f"{'offloaded' if row.offloads else 'yes'}, {context}"
     vision = {True: "yes", False: "no", None: "-"}[row.vision]
     drafter = (row.drafter or "").rpartition("-")[2] or "-"
     return [
