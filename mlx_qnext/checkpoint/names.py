@@ -5,7 +5,7 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 
-_RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|-coder-next)")
+_RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|\.8-flash-next|-coder-next)")
 # mlx-community's 4-bit conversion of each release.
 SHORT_NAMES = {
     "qwen3.8-27b": "mlx-community/Qwen3.8-27B-4bit",

@@ -5,6 +5,7 @@ from mlx_qnext.checkpoint.names import release_of
 # DFlash 2 where there is one, since more of its drafts are accepted.
 PUBLISHED = {
     "qwen3.8-27b": "z-lab/Qwen3.8-27B-DFlash2",
+    "qwen3.8-flash-next": "incoai/Qwen3.8-Flash-Next-DFlash2",
     "qwen3.6-35b-a3b": "incoai/Qwen3.6-35B-A3B-DFlash2",
     "qwen3.6-27b": "z-lab/Qwen3.6-27B-DFlash",
     "qwen3.5-4b": "z-lab/Qwen3.5-4B-DFlash",
