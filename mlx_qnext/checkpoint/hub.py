@@ -3,6 +3,7 @@
 import gc
 import glob
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -94,7 +95,8 @@ class HubModel:
 
         patterns = [glob.escape(self.name.in_repository(file)) for file in files]
         snapshot = self._ask(snapshot_download, allow_patterns=patterns)
-        gc.collect()  # Its progress bars close only when collected, and would overwrite our lines.
+        if sys.stderr and sys.stderr.isatty():
+            gc.collect()  # Its progress bars close only then, and would overwrite our next lines.
         return Path(snapshot, self.name.subfolder)
 
     def fetch_into(self, folder: Path, file: str) -> Path:

@@ -172,7 +172,7 @@ def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys, ca
         for _ in range(3):
             replies.append(client.ask("demo", prompt))
             eventually(lambda: client.metric("active_bytes") < before + weights / 4)
-            eventually(lambda: len(unloads()) == len(replies))
+            eventually(lambda: len(unloads()) == client.metric("loads_total"))
             assert client.loaded() == [] and client.http.get("/health").status_code == 200
             counts.append(threads())
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
