@@ -53,17 +53,6 @@ class IndexerWeights:
     magnitude: float
 
 
-def completed(block_keys: mx.array, earlier: int, block: int) -> mx.array:
-    """One row's keys [T, D], after `earlier` tokens -> those of real blocks, [1, 1, blocks, D]."""
-    return block_keys[None, None, (-earlier - 1) % block :: block]
-
-
-def window_after(seen: mx.array, counts: mx.array, block: int) -> mx.array:
-    """The window after each row's first `counts` [B or more] tokens."""
-    places = counts[: len(seen), None, None] + mx.arange(block - 1)[:, None]
-    return mx.take_along_axis(seen, places, axis=1)
-
-
 def _template(heads: IndexerHeads, dtype: mx.Dtype) -> dict[str, int | bool | mx.Dtype]:
     return {"T": dtype, "HEADS": heads.heads, "DIM": heads.dim, "BLOCK": heads.block}
 
@@ -74,7 +63,7 @@ def _inputs_reference(
     """-> queries [B, T, H, D]; block keys [B, T, D]; the window and all after it; the next window.
 
     Each token gets the key of the block that would end with it, so nothing here depends on the
-    context's length, and it can be compiled. `completed` picks the real blocks.
+    context's length, and it can be compiled. The cache keeps only the real blocks' keys.
     """
     heads, tokens, dim = layer.heads, projected.shape[1], layer.heads.dim
     own = projected[..., -(heads.heads + 1) * dim :].astype(mx.float32)
@@ -132,7 +121,9 @@ def block_scores(
     rows, width = [], scores_width(lengths, heads)
     for query, buffer, length in zip(queries.astype(mx.float32), block_keys, lengths, strict=True):
         keys = buffer[0, 0, : max(length // heads.block, 1)].astype(mx.float32)
-        dots = (query[:, :, None] * keys).sum(axis=-1) if exactly else query @ keys.T
+        flat = query.flatten(0, 1)  # A batched product may copy the keys for each token.
+        dots = (flat[:, None] * keys).sum(axis=-1) if exactly else flat @ keys.T
+        dots = mx.unflatten(dots, 0, query.shape[:2])
         complete = mx.arange(length - len(query) + 1, length + 1)[:, None] // heads.block
         scores = mx.where(mx.arange(len(keys)) < complete, mx.maximum(dots, 0).sum(axis=1), 0)
         rows.append(mx.pad(scores, [(0, 0), (0, width - len(keys))]))

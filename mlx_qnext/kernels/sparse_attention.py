@@ -188,14 +188,16 @@ class SparseAttention:
     def _gathered(
         self, queries: mx.array, buffer: mx.array, length: int, chosen: mx.array
     ) -> mx.array:
-        """Each token is a row of one batch for MLX's attention."""
+        """To MLX's attention, a token is a head, and the heads that share keys are its queries."""
+        heads = self._heads
         positions, is_real = _positions(chosen[0], length, self._indexer.block)
-        stored = mx.take(buffer[0], positions, axis=1).swapaxes(0, 1)
-        keys, values = mx.split(dequantized(stored, self._dtype, self._quant), 2, axis=1)
-        scale, mask = self._heads.dim**-0.5, is_real[:, None, None]
-        return mx.fast.scaled_dot_product_attention(
-            queries.swapaxes(0, 2), keys, values, scale=scale, mask=mask
-        ).swapaxes(0, 2)
+        stored = mx.take(buffer[0], positions, axis=1)
+        keys, values = mx.split(dequantized(stored, self._dtype, self._quant), 2)
+        grouped = mx.unflatten(queries[0], 0, (heads.kv_heads, -1)).swapaxes(1, 2)
+        attended = mx.fast.scaled_dot_product_attention(
+            grouped, keys, values, scale=heads.dim**-0.5, mask=is_real[:, None]
+        )
+        return attended.swapaxes(1, 2).reshape(queries.shape)
 
 
 def prefill_scratch(
@@ -205,7 +207,8 @@ def prefill_scratch(
     if context <= indexer.most_tokens:
         return 0
     each = _token_bytes(heads, indexer, dtype, context, fused=False)
-    return min(tokens * each, 2 * max(TILE_BYTES, each))
+    keys = 4 * indexer.dim * (context // indexer.block)  # MLX scores them in float32.
+    return min(tokens * each, 2 * max(TILE_BYTES, each)) + 2 * keys
 
 
 def _token_bytes(
@@ -218,8 +221,8 @@ def _token_bytes(
         return own + scores
     # MLX holds each head's scores before and after the ReLU, and about four more arrays to sort.
     own += (2 * indexer.heads + 4) * scores
-    # It may copy the gathered keys and values once more, to dequantize them or to reorder them.
-    gathered = 4 * heads.kv_heads * heads.dim * dtype.size + 8 * heads.query_heads
+    # The gathered keys and values count three times, since they may be dequantized.
+    gathered = 6 * heads.kv_heads * heads.dim * dtype.size + 8 * heads.query_heads
     return own if fused else own + indexer.most_tokens * gathered
 
 

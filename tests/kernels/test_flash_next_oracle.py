@@ -5,7 +5,7 @@ import pytest
 
 from mlx_qnext.kernels.attention import ATTENTION_INPUTS, AttentionHeads, AttentionWeights
 from mlx_qnext.kernels.dispatch import Kernels
-from mlx_qnext.kernels.indexer import INDEXER_INPUTS, IndexerHeads, IndexerWeights, completed
+from mlx_qnext.kernels.indexer import INDEXER_INPUTS, IndexerHeads, IndexerWeights
 from mlx_qnext.kernels.sparse_attention import SparseAttention
 from mlx_qnext.kernels.streams import MixerWeights, StreamMixer
 from mlx_qnext.model.kv_cache import KVCache
@@ -99,7 +99,8 @@ def test_sparse_attention_in_pieces(theirs, runner):
         projected = piece @ matrix.T
         queries, keys_values = kernels.run(ATTENTION_INPUTS, projected, turns, layer)
         index, keys, _, window = kernels.run(INDEXER_INPUTS, projected, turns, window, indexer)
-        blocks, kv = blocks.append(completed(keys[0], kv.length, 4)), kv.append(keys_values)
+        blocks = blocks.append(keys[None, :, (3 - kv.length) % 4 :: 4])
+        kv = kv.append(keys_values)
         stored = [kv.buffer.array], [kv.length], [blocks.buffer.array]
         found.append(attend.finish(projected, attend(queries, index, *stored, count <= 16)))
     assert_close(mx.concatenate(found, axis=1) @ weights["o_proj"].T, expected.numpy(), 1e-5)

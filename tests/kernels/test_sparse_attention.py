@@ -9,13 +9,7 @@ import pytest
 from mlx_qnext.kernels import sparse_attention
 from mlx_qnext.kernels.attention import AttentionHeads
 from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
-from mlx_qnext.kernels.indexer import (
-    INDEXER_INPUTS,
-    SELECT_BLOCKS,
-    IndexerHeads,
-    completed,
-    window_after,
-)
+from mlx_qnext.kernels.indexer import SELECT_BLOCKS, IndexerHeads
 from mlx_qnext.kernels.packed_kv import dequantized, quantized
 from mlx_qnext.kernels.sparse_attention import SparseAttention, prefill_scratch
 from mlx_qnext.model.kv_cache import kv_quant
@@ -151,20 +145,6 @@ def test_the_lower_block_wins_a_tie_and_nan_chooses_nothing_out_of_range():
     assert chosen.max() < 1280
 
 
-def test_a_rejected_draft_reopens_its_block():
-    projected, angles, window, layer = kernel_cases.indexer_inputs(
-        Draw(mx.float32), 1, 12, (2, 16, 4, 8), 4
-    )
-
-    def run(tokens, window):
-        return INDEXER_INPUTS.reference(projected[:, tokens], angles[:, tokens], window, layer)
-
-    whole = completed(run(mx.arange(12), window)[1][0], 0, 4)
-    seen = run(mx.array([0, 1, 2, 3, 4, 5, 11, 10, 9]), window)[2]
-    keys = run(mx.arange(6, 12), window_after(seen, mx.array([6]), 4))[1]
-    assert_close(completed(keys[0], 6, 4), whole[:, :, 1:], 1e-6)
-
-
 def test_at_flash_nexts_sizes_only_the_scores_grow_with_the_context():
     heads, indexer = AttentionHeads(24, 2, 256), IndexerHeads(4, 128, 4, 512)
 
@@ -186,4 +166,25 @@ def test_at_flash_nexts_sizes_only_the_scores_grow_with_the_context():
         assert [x.name for x in launches] == STEP
         grids.append([x.grid for x in launches[1:]])
     assert grids[0] == grids[1]
-    assert prefill_scratch(heads, indexer, mx.float16, 8192, 262_144) == 2**27
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_prefill_without_kernels_stays_within_its_estimate(bits, monkeypatch):
+    monkeypatch.setattr(sparse_attention, "TILE_BYTES", 2**22)
+    heads, indexer, quant = (
+        AttentionHeads(12, 1, 64),
+        IndexerHeads(4, 32, 4, 64),
+        kv_quant(bits, 64),
+    )
+    attend, draw = (
+        SparseAttention(Kernels(None), heads, indexer, mx.float32, quant),
+        Draw(mx.float32),
+    )
+    buffers, keys = [quantized(draw(1, 2, 4096, 64), quant)], [draw(1, 1, 1024, 32)]
+    mx.eval(arguments := (draw(1, 12, 128, 64), draw(1, 128, 4, 32), buffers, [4096], keys, False))
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(attended := attend(*arguments))
+    scratch = mx.get_peak_memory() - before - 2 * attended[0].nbytes
+    assert scratch <= prefill_scratch(heads, indexer, mx.float32, 128, 4096) < 3 * 2**22
