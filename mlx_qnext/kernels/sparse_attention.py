@@ -191,7 +191,7 @@ class SparseAttention:
         """To MLX's attention, a token is a head, and the heads that share keys are its queries."""
         heads = self._heads
         positions, is_real = _positions(chosen[0], length, self._indexer.block)
-        stored = mx.take(buffer[0], positions, axis=1)
+        stored = mx.take(buffer, positions, axis=2).squeeze(0)  # `buffer[0]` would copy it whole.
         keys, values = mx.split(dequantized(stored, self._dtype, self._quant), 2)
         grouped = mx.unflatten(queries[0], 0, (heads.kv_heads, -1)).swapaxes(1, 2)
         attended = mx.fast.scaled_dot_product_attention(

@@ -180,7 +180,7 @@ def test_a_prefill_without_kernels_stays_within_its_estimate(bits, monkeypatch):
         SparseAttention(Kernels(None), heads, indexer, mx.float32, quant),
         Draw(mx.float32),
     )
-    buffers, keys = [quantized(draw(1, 2, 4096, 64), quant)], [draw(1, 1, 1024, 32)]
+    buffers, keys = [quantized(draw(1, 2, 2**15, 64), quant)], [draw(1, 1, 1024, 32)]
     mx.eval(arguments := (draw(1, 12, 128, 64), draw(1, 128, 4, 32), buffers, [4096], keys, False))
     mx.synchronize()
     before = mx.get_active_memory()
