@@ -1,7 +1,9 @@
 """Resolves a model's name to a folder on disk, and downloads it from Hugging Face if need be."""
 
+import gc
 import glob
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -92,7 +94,10 @@ class HubModel:
         from huggingface_hub import snapshot_download
 
         patterns = [glob.escape(self.name.in_repository(file)) for file in files]
-        return Path(self._ask(snapshot_download, allow_patterns=patterns), self.name.subfolder)
+        snapshot = self._ask(snapshot_download, allow_patterns=patterns)
+        if sys.stderr and sys.stderr.isatty():
+            gc.collect()  # Its progress bars close only then, and would overwrite our next lines.
+        return Path(snapshot, self.name.subfolder)
 
     def fetch_into(self, folder: Path, file: str) -> Path:
         """Download one file somewhere under `folder`, instead of into the cache."""
