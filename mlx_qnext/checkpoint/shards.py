@@ -60,6 +60,11 @@ def _sharded(module: str, spec: TensorSpec, tensors: StoredTensors) -> ShardedTa
         for n in range(len(numbered))
     )
     if (rows := sum(shard.parts[0].height for shard in shards)) != spec.shape[0]:
+        if "0.weight" in tensors:
+            raise QNextError(
+                "This checkpoint has an n-gram table for each head, as an unreleased mlx-lm writes "
+                "it. mlx-qnext does not read that layout. Convert the original release."
+            )
         raise Mismatch(f"The n-gram table {module} has {rows:,} rows, not {spec.shape[0]:,}")
     return ShardedTable(spec.shape, shards, scale)
 

@@ -118,13 +118,15 @@ class ShardedTable:
     def factor(self) -> mx.array | None:
         return self.scale.rows(0, 1) if self.scale else None
 
-    def decode(self, shard: Weight, arrays: Sequence[mx.array]) -> mx.array:
+    def decode(self, shard: Weight, arrays: Sequence[mx.array], dtype: mx.Dtype) -> mx.array:
         """Some rows of each of a shard's parts -> their values."""
         if arrays[0].dtype == mx.uint8:
             values = mx.from_fp8(arrays[0], mx.float32)
         else:
-            values = Linear(tuple(arrays), shard.quant).dense()
-        return values if self.factor is None else values.astype(mx.float32) * self.factor
+            typed = tuple(x.astype(dtype) if x.dtype in FLOATS else x for x in arrays)
+            values = Linear(typed, shard.quant).dense()
+        scaled = values if self.factor is None else values.astype(mx.float32) * self.factor
+        return scaled.astype(dtype)
 
 
 class Weights(dict[str, Weight]):

@@ -1,6 +1,7 @@
 """Cuts an n-gram table into the shards that mlx-vlm expects, whatever its source's shards were."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 
 import mlx.core as mx
@@ -25,9 +26,7 @@ def resharded(table: ShardedTable, count: int) -> Iterator[Weight]:
 
 
 def _decoded(table: ShardedTable, runs: Sequence[_Run]) -> Weight:
-    def values(shard: Weight, arrays: list[mx.array]) -> mx.array:
-        return table.decode(shard, arrays).astype(mx.float32)
-
+    values = partial(table.decode, dtype=mx.float32)
     return Weight((_joined(table, runs, slice(None), table.shape[1], mx.float32, values),))
 
 

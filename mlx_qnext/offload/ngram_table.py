@@ -152,7 +152,7 @@ class NgramTable:
         shard = self._table.shards[number]
         columns = zip(shard.parts, self._columns[number], strict=True)
         arrays = [mx.array(data[:, a:b].copy()).view(part.dtype) for part, (a, b) in columns]
-        return self._table.decode(shard, arrays).astype(self._dtype)
+        return self._table.decode(shard, arrays, self._dtype)
 
 
 def _in_memory(part: Stored) -> np.ndarray:

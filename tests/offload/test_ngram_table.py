@@ -36,7 +36,8 @@ def quantized(*widths, mode="affine"):
         quant = {"bits": widths[n % len(widths)], "group_size": 32, "mode": mode}
         arrays = mx.quantize(values, **quant)
         named = dict(zip(("weight", "scales", "biases"), arrays, strict=False))
-        return named, mx.dequantize(*arrays, **quant)
+        widened = (x.astype(mx.float32) if x.dtype == values.dtype else x for x in arrays)
+        return named, mx.dequantize(*widened, **quant)
 
     return store
 
@@ -151,6 +152,7 @@ def test_a_read_error_fails_one_call_and_no_later_one(tmp_path, monkeypatch):
     ("without", "added", "message"),
     [
         ("ngram", {}, "lacks its n-gram table"),
+        ("ngram", {f"model.{MODULE}.0.weight": VALUES[:9]}, "an unreleased mlx-lm"),
         ("weight_scale", {}, "has no weight_scale"),
         ("shard_3.", {}, "lacks the tensor .*shards.3.weight"),
         ("shard_11.", {}, "has 1,111 rows, not 1,212"),
