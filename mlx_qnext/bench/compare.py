@@ -1,4 +1,4 @@
-"""Runs the groups of rows for one model: mlx-lm's, and then ours on one load of the weights."""
+"""Runs the groups of rows for one model: the baseline's, then ours on one load of the weights."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +15,7 @@ from mlx_qnext.bench.long_context import quantized_kv
 from mlx_qnext.bench.measure import (
     Figures,
     Ours,
+    Runtime,
     Workload,
     measure,
     measure_long,
@@ -27,6 +28,7 @@ from mlx_qnext.bench.restart import disk_cache
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
 from mlx_qnext.bench.traffic import bytes_per_token
+from mlx_qnext.bench.vlm_baseline import VlmBaseline, its_recurrence_kernel, load_in_mlx_vlm, require_mlx_vlm
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel, NativePlan, build, open_model, plan_load
@@ -36,7 +38,7 @@ from mlx_qnext.engine.runner import ModelRunner
 from mlx_qnext.errors import QNextError, first_line
 from mlx_qnext.model.model import Model
 
-THEIRS, OURS = "mlx-lm", "mlx-qnext"
+MLX_LM, MLX_VLM, OURS = "mlx-lm", "mlx-vlm", "mlx-qnext"
 _SMALL_MODEL_GB = 4  # The start-up time of a larger model only measures the disk.
 
 
@@ -69,7 +71,7 @@ def compare(
         yield {"startup": waited}
 
     def picture() -> Iterator[Figures]:
-        with shape_folder(with_tower(name), False) if shape else on_disk() as folder:
+        with shape_folder(with_tower(name, shape), False) if shape else on_disk() as folder:
             yield picture_waits(folder, bool(shape), workload.picture, workload.runs)
 
     budgets = []
@@ -78,16 +80,18 @@ def compare(
         with on_disk() as folder:
             budgets = [under_budget(folder, budget, workload) for budget in workload.budgets]
     if is_resident:
-        if workload.needs_mlx_lm:
-            run.group(THEIRS, run.theirs, THEIRS)
+        if workload.needs_baseline:
+            run.group(run.baseline, run.theirs, run.baseline)
         run.group(OURS, run.ours)
-        if time_startup and plan.memory.footprint.weights < _SMALL_MODEL_GB * 1e9:
+        is_small = plan.memory.footprint.weights < _SMALL_MODEL_GB * 1e9
+        if time_startup and is_small and run.baseline == MLX_LM:
             run.group("start-up", startup)
         if workload.picture:
             run.group("an image", picture)
     return {
         "model": name,
         "random_weights": bool(shape),
+        "baseline": run.baseline,
         **run.figures,
         "budgets": budgets,
         "ratios": {key: ours[key] / x for key, x in theirs.items() if x and key in ours},
@@ -113,7 +117,10 @@ class _Comparison:
         self.plan, self._vocab_size = plan, plan.checkpoint.config.vocab_size
         self._name, self._workload, self._watcher = name, workload, watcher
         self._speed_limit = bandwidth * 1e9 / bytes_per_token(plan, workload.prompt)
-        self.figures: dict[str, Figures] = {THEIRS: {}, OURS: {}}
+        self.baseline = MLX_VLM if plan.checkpoint.config.streams else MLX_LM
+        if self.baseline == MLX_VLM and workload.needs_baseline:
+            require_mlx_vlm(f"Without --no-baseline, a benchmark of {name}")
+        self.figures: dict[str, Figures] = {self.baseline: {}, OURS: {}}
         self.failures: dict[str, str] = {}
         self._fallbacks: set[str] = set()
 
@@ -132,6 +139,23 @@ class _Comparison:
         settled_memory()
 
     def theirs(self) -> Iterator[Figures]:
+        return self._mlx_lm() if self.baseline == MLX_LM else self._mlx_vlm()
+
+    def _mlx_vlm(self) -> Iterator[Figures]:
+        if self.shape:
+            with shape_folder(with_tower(self._name, self.shape), weights=False) as folder:
+                model = load_in_mlx_vlm(folder, is_shape=True)
+        else:
+            model = load_in_mlx_vlm(self.source.folder, is_shape=False)
+        with its_recurrence_kernel():
+            yield from self._one_stream(VlmBaseline(model))
+
+    def _one_stream(self, baseline: Runtime) -> Iterator[Figures]:
+        for group, timing in (("decode", measure), ("long", measure_long)):
+            if group in self._workload.groups:
+                yield timing(baseline, self._workload, self._vocab_size)
+
+    def _mlx_lm(self) -> Iterator[Figures]:
         from mlx_qnext.bench.baseline import Baseline, its_metal_kernel  # It imports mlx-lm.
 
         source, workload = self.source, self._workload
@@ -140,10 +164,7 @@ class _Comparison:
                 baseline = Baseline.from_tensors(source.settings, random_tensors(source.settings))
             else:
                 baseline = Baseline.from_folder(source.folder)
-            if "decode" in workload.groups:
-                yield measure(baseline, workload, self._vocab_size)
-            if "long" in workload.groups:
-                yield measure_long(baseline, workload, self._vocab_size)
+            yield from self._one_stream(baseline)
             if "batch" in workload.groups:
                 yield batch_decode(baseline.steps, workload, self._vocab_size)
 
@@ -276,9 +297,9 @@ def _can_run_resident(name: str, plan: NativePlan, workload: Workload) -> bool:
         )
     experts = [weight for key, weight in weights.items() if weights.table[key].offloadable]
     is_widened = any(weight.running_type(weights.dtype) != weights.dtype for weight in experts)
-    if is_widened and workload.needs_mlx_lm:
+    if is_widened and workload.needs_baseline:
         raise QNextError(
-            f"On a CPU, mlx-lm cannot run the unquantized 16-bit experts of {name}. "
+            f"On a CPU, the baseline cannot run the unquantized 16-bit experts of {name}. "
             "Quantize it with `mlx-qnext convert` and measure that, or give --no-baseline."
         )
     return True

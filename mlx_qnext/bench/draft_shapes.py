@@ -57,6 +57,12 @@ DRAFT_SHAPES: dict[str, dict[str, Any]] = {
         **_sizes(2048, 6144, sliding=6),
         "target_layer_ids": [1, 6, 11, 16, 22, 27, 32, 37],
     },
+    # Its RoPE and norm settings are assumed.
+    "Flash-Next-DFlash2": {
+        **_DFLASH2,
+        **_sizes(2560, 7680, sliding=5),
+        "target_layer_ids": [5, 15, 25, 35, 45],
+    },
     "4B-DFlash": {
         **_QWEN3,
         **_sizes(2560, 9216, sliding=5, full=1),

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
-from unittest.mock import patch
 
 import mlx.core as mx
 import numpy as np
 from PIL import Image
 
 from mlx_qnext.bench.measure import Figures, random_chat, seconds, settled_memory
-from mlx_qnext.bench.shapes import random_source, random_tensors
+from mlx_qnext.bench.shapes import random_source
+from mlx_qnext.bench.vlm_baseline import its_recurrence_kernel, load_in_mlx_vlm, require_mlx_vlm
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.engine.engine import DirectEngine, Messages
 from mlx_qnext.engine.loading import build, plan_load
@@ -72,14 +72,9 @@ def late_turn(engine: DirectEngine, turns: int) -> Figures:
 
 def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures:
     """Our seconds and mlx-vlm's, from a new PIL image. A shape's folder needs no weights."""
-    try:
-        from mlx_vlm import utils
-        from mlx_vlm.generate import generate_step
-        from mlx_vlm.models.qwen3_5 import gated_delta
-        from mlx_vlm.models.qwen3_vl.processing_qwen3_vl import Qwen3VLImageProcessor
-    except ImportError:
-        raise QNextError("--picture compares with mlx-vlm. Run `pip install mlx-vlm`.") from None
-    from mlx_qnext.bench.baseline import its_metal_kernel  # It imports mlx-lm.
+    require_mlx_vlm("--picture")
+    from mlx_vlm.generate import generate_step
+    from mlx_vlm.models.qwen3_vl.processing_qwen3_vl import Qwen3VLImageProcessor
 
     def wait(first_token: Callable[[Image.Image], object]) -> float:
         return median([seconds(partial(first_token, image)) for image in images][_WARM_IMAGES:])
@@ -99,13 +94,8 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
     ids = mx.array([[settings["image_token_id"] if token < 0 else token for token in prompt]])
     size = settings["vision_config"]["patch_size"]
     processor = Qwen3VLImageProcessor(patch_size=size, min_pixels=1, max_pixels=2**24)
-    if is_shape:
-        (folder / "model.safetensors").touch()
-        with patch.object(utils, "_load_safetensors", lambda _: random_tensors(settings)):
-            model = utils.load_model(folder)
-    else:
-        model = utils.load_model(folder)
-    with its_metal_kernel(gated_delta):
+    model = load_in_mlx_vlm(folder, is_shape)
+    with its_recurrence_kernel():
         return {"picture_tokens": len(prompt), "picture": ours, "picture_baseline": wait(theirs)}
 
 

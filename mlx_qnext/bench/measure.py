@@ -63,7 +63,7 @@ class Workload:
         return self.long_prompt or self.prompt
 
     @property
-    def needs_mlx_lm(self) -> bool:
+    def needs_baseline(self) -> bool:
         return self.baseline and not {"decode", "long", "batch"}.isdisjoint(self.groups)
 
     def stream_prompts(self, count: int, vocab_size: int) -> list[list[int]]:
@@ -78,7 +78,8 @@ class Runtime(Protocol):
     ) -> Iterator[int]:
         """Yield exactly `count` tokens, whether or not any is a stop token."""
 
-    def launches(self) -> Counter[str]: ...
+    def launches(self) -> Counter[str]:
+        """Of one decode step. It is empty if they cannot be counted."""
 
 
 class Ours:
@@ -116,13 +117,13 @@ def measure(runtime: Runtime, workload: Workload, vocab_size: int) -> Figures:
     greedy = [run(count, GREEDY) for _ in range(workload.runs)]
     sampled = [run(count, RECOMMENDED) for _ in range(workload.runs)]
     launches = runtime.launches()
+    counted = {"launches": launches.total(), "custom_kernels": launches["CustomKernel"]}
     return {
         "weights": weights / 1e9,
         "prefill": max(x["prefill"] for x in greedy + sampled),
         "decode": max(x["decode"] for x in greedy),
         "decode_sampled": max(x["decode"] for x in sampled),
-        "launches": launches.total(),
-        "custom_kernels": launches["CustomKernel"],
+        **(counted if launches else {}),
         "peak": max(x["peak"] for x in greedy),
     }
 

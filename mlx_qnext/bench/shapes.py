@@ -5,14 +5,15 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_qnext.checkpoint.architectures import ARCHITECTURES
-from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, text_settings
+from mlx_qnext.checkpoint.architectures import ARCHITECTURES, architecture_of
+from mlx_qnext.checkpoint.config import FORMAT_KEY, FORMAT_VERSION, count, text_settings
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import held
@@ -21,6 +22,7 @@ from mlx_qnext.checkpoint.vision import parse_vision_config, vision_tensors
 from mlx_qnext.checkpoint.weights import Table, under
 from mlx_qnext.conversion.recipes import quant_for, requested_quant
 from mlx_qnext.errors import QNextError
+from mlx_qnext.model.config import NgramConfig
 from mlx_qnext.util.files import flush_to_disk, read_json
 
 _COMMON = {
@@ -98,6 +100,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1e7,
         "partial_rotary_factor": 0.25,
     },
+    "Flash-Next": {
+        **_COMMON,
+        "model_type": "qwen4_exp",
+        "quantization": {"bits": 4, "group_size": 32},
+        "num_hidden_layers": 48,
+        "hidden_size": 2560,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
+        "output_gate_type": "sigmoid",
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 640,
+        "shared_expert_intermediate_size": 640,
+        "indexer_n_heads": 4,
+        "indexer_head_dim": 128,
+        "ple_layer_ids": [2],
+        "eos_token_id": 248044,
+        "split_ngram_parts": 128,
+        # A hundredth of the published table. A token reads as many rows of it.
+        "ngram_vocab_size_base": 200_000,
+    },
 }
 _SHARD_BYTES = 2**30
 _IMAGE_TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
@@ -111,8 +134,18 @@ def random_tensors(settings: dict[str, Any]) -> Tensors:
     """A lazy MLX checkpoint for `settings`, the same every time. Matmuls keep unit variance."""
     architecture = ARCHITECTURES[settings["model_type"]]
     config = architecture.parse_config(settings)
-    table = {architecture.stored_name(name): x for name, x in architecture.tensors(config).items()}
-    tensors = random_table(table, settings)
+    table, constants = architecture.tensors(config), {}
+    for index, layer in enumerate(config.layers):
+        if layer.ngram:
+            stem = f"layers.{index}.ple.ple_embedding"
+            constants |= {f"{stem}.{name}": x for name, x in _hash_constants(layer.ngram).items()}
+            shards = count(text_settings(settings), "split_ngram_parts", 1)
+            whole = table.pop(f"{stem}.ngram_embedding.weight")
+            shard = replace(whole, shape=(layer.ngram.rows // shards, layer.ngram.dim))
+            table |= {f"{stem}.ngram_embedding.shards.{n}.weight": shard for n in range(shards)}
+    named = {architecture.stored_name(n): x for n, x in table.items() if n not in constants}
+    tensors = random_table(named, settings)
+    tensors |= {architecture.stored_name(name): x for name, x in constants.items()}
     if "vision_config" in settings:
         tower = vision_tensors(parse_vision_config(settings, config))
         tensors |= random_table(under("vision_tower", tower), {})
@@ -133,16 +166,17 @@ def random_source(settings: dict[str, Any], folder: Path = DEMO_FOLDER) -> Sourc
     return Source("random weights", folder, settings | {FORMAT_KEY: record}, tensors)
 
 
-def with_tower(name: str) -> dict[str, Any]:
-    """The config of a shape with its vision tower."""
-    text = dict(SHAPES[name])
+def with_tower(name: str, shape: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The config of a shape, or of a changed `shape` of that name, with its vision tower."""
+    text = dict(shape or SHAPES[name])
     if text["model_type"] == "qwen3_next":
         raise QNextError(f"{name} has no vision tower. Leave out --picture.")
     text["rope_parameters"] = text["rope_parameters"] | {"mrope_section": [11, 11, 10]}
     tower = _TOWER | (_SMALL_TOWER if name == "0.8B" else {})
+    tower |= {"model_type": "qwen4_exp"} if text["model_type"] == "qwen4_exp" else {}
     return {
         "model_type": text["model_type"],
-        "quantization": text.pop("quantization"),
+        "quantization": _with_exceptions(text, text.pop("quantization")),
         "text_config": text,
         "vision_config": tower | {"out_hidden_size": text["hidden_size"]},
     }
@@ -151,12 +185,16 @@ def with_tower(name: str) -> dict[str, Any]:
 def random_table(table: Table, settings: dict[str, Any]) -> Tensors:
     wanted = settings.get("quantization")
     requested = requested_quant(wanted["bits"], wanted["group_size"]) if wanted else None
+    architecture = architecture_of(settings)
+    has_offsets = architecture is not None and architecture.norms_vary  # As mlx-vlm stores them.
     tensors: Tensors = {}
     for seed, (name, spec) in enumerate(table.items()):
         key, shape = mx.random.key(seed), spec.shape
         if not spec.quantizable:
             low, high = (0.5, 1.5) if "norm" in name else (-4, 0) if "A_log" in name else (-1, 1)
-            tensors[name] = mx.random.uniform(low, high, shape, key=key).astype(mx.bfloat16)
+            values = mx.random.uniform(low, high, shape, key=key)
+            values = values - 1 if has_offsets and spec.zero_centred else values
+            tensors[name] = values.astype(mx.bfloat16)
         elif quant := quant_for(name, shape[-1], requested):
             *rows, inputs = shape
             levels, stem = 2 ** quant["bits"], name.removesuffix("weight")
@@ -193,6 +231,27 @@ def shape_folder(settings: dict[str, Any], weights: bool = True) -> Iterator[Pat
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
         (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8")
         yield folder
+
+
+def _with_exceptions(text: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    """mlx-vlm must be told of each matrix that is quantized differently, as the routers are."""
+    architecture = ARCHITECTURES[text["model_type"]]
+    requested, listed = requested_quant(usual["bits"], usual["group_size"]), dict(usual)
+    for name, spec in architecture.tensors(architecture.parse_config(text)).items():
+        quant = spec.quantizable and quant_for(name, spec.shape[-1], requested)
+        if quant and quant != requested:
+            listed[architecture.stored_name(name).removesuffix(".weight")] = quant
+    return listed
+
+
+def _hash_constants(ngram: NgramConfig) -> Tensors:
+    size = (ngram.rows // ngram.heads - 1) | 1
+    constants = {
+        "layer_multipliers": [3 ** (28 - n) for n in range(ngram.size)],
+        "ngram_heads_vocab_sizes": [size - 2 * n for n in range(ngram.heads)],
+        "ngram_heads_offsets": [size * n for n in range(ngram.heads)],
+    }
+    return {name: mx.array(values, mx.int64) for name, values in constants.items()}
 
 
 def _write_weights(settings: dict[str, Any], folder: Path) -> None:

@@ -5,14 +5,14 @@ import math
 from mlx_qnext.checkpoint.block_draft.folder import CODEBOOKS, draft_dtype
 from mlx_qnext.checkpoint.weights import EMBEDDING, LM_HEAD
 from mlx_qnext.engine.loading import NativePlan
-from mlx_qnext.model.cache import FixedEntry
-from mlx_qnext.model.config import MoeConfig
+from mlx_qnext.model.cache import AppendEntry, FixedEntry
+from mlx_qnext.model.config import AttentionConfig, MoeConfig
 
 
 def bytes_per_token(plan: NativePlan, context: int) -> float:
     """A plain step: active weights, fixed state in and out, and KV read."""
     needs = plan.memory.footprint
-    return _active_weights(plan, 1) + 2 * needs.fixed_state + context * needs.kv_per_token
+    return _active_weights(plan, 1) + 2 * needs.fixed_state + _kv_read(plan, context)
 
 
 def bytes_per_round(plan: NativePlan, drafting: NativePlan, context: int, drafts: float) -> float:
@@ -31,7 +31,18 @@ def bytes_per_round(plan: NativePlan, drafting: NativePlan, context: int, drafts
     entries = drafter.config.cache_entries(dtype).values()
     windows = sum(entry.nbytes for entry in entries if isinstance(entry, FixedEntry))
     weights = drafter.loaded_size(dtype) - codebooks * dtype.size + lm_head
-    return verifying + weights + 3 * windows + context * drafting.memory.footprint.kv_per_token
+    return verifying + weights + 3 * windows + _kv_read(drafting, context)
+
+
+def _kv_read(plan: NativePlan, context: int) -> float:
+    """Sparse attention reads every block's key, but only so many keys and values."""
+    unread = 0
+    for mixer in (layer.mixer for layer in plan.checkpoint.config.layers):
+        if isinstance(mixer, AttentionConfig) and mixer.indexer:
+            kv = mixer.cache_entries("", plan.dtype, plan.options.kv_bits)[".kv"]
+            assert isinstance(kv, AppendEntry)
+            unread += max(context - mixer.indexer.most_tokens, 0) * kv.bytes_per_token
+    return context * plan.memory.footprint.kv_per_token - unread
 
 
 def _active_weights(plan: NativePlan, tokens: float) -> float:

@@ -11,6 +11,7 @@ import typer
 from mlx_qnext.bench.machine import describe_machine
 from mlx_qnext.bench.measure import GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
 from mlx_qnext.bench.shapes import SHAPES
+from mlx_qnext.bench.vlm_baseline import NOT_LENT
 from mlx_qnext.cli.terminal import note, write
 from mlx_qnext.engine.scheduler import LARGEST_BATCH
 from mlx_qnext.errors import QNextError
@@ -178,7 +179,7 @@ def bench(
     startup: Annotated[bool, typer.Option(help="Time a new process, for small models.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     only: Annotated[str | None, typer.Option(help=_ONLY_HELP)] = None,
-    baseline: Annotated[bool, typer.Option(help="Measure mlx-lm too.")] = True,
+    baseline: Annotated[bool, typer.Option(help="Measure mlx-lm too, or mlx-vlm.")] = True,
     against: Annotated[str | None, typer.Option(help=_AGAINST_HELP)] = None,
     clients: Annotated[str, typer.Option(help="The numbers of streams to serve.")] = _CLIENTS,
     draft: Annotated[str | None, typer.Option(help=_DRAFT_HELP)] = None,
@@ -273,7 +274,7 @@ def _label(template: str, workload: Workload) -> str:
 
 def _table(result: dict[str, Any], workload: Workload) -> str:
     title = result["model"] + (", random weights" if result["random_weights"] else "")
-    rows, theirs = [(title, "mlx-lm", "mlx-qnext", "ratio")], result["mlx-lm"]
+    rows, theirs = [(title, result["baseline"], "mlx-qnext", "ratio")], result[result["baseline"]]
 
     def add(labels: dict[str, str], ours: dict[str, float], baseline: dict[str, float]) -> None:
         for key in filter(ours.__contains__, labels):
@@ -287,6 +288,8 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
     width = max(len(row[0]) for row in rows)
     lines = [f"{a:<{width}} {b:>10} {c:>10} {d:>7}" for a, b, c, d in rows]
     lines += [f"Failed: {group}. {reason}" for group, reason in result["failures"].items()]
+    if result.get("mlx-vlm") and gpu_backend() == "cuda":
+        lines.append(NOT_LENT)
     return "\n".join([*lines, *([_BUDGET_SETUP] if result["budgets"] else []), "\n"])
 
 

@@ -47,6 +47,12 @@ PROBE: dict[str, Any] = SHAPES["35B-A3B"] | {
     "moe_intermediate_size": 32,
     "quantization": None,
 }
+# Likewise, for the kernels of residual streams and sparse attention.
+SPARSE_PROBE: dict[str, Any] = SHAPES["Flash-Next"] | {
+    **{key: PROBE[key] for key in ("num_hidden_layers", "vocab_size", "hidden_size")},
+    **{"num_experts": 16, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "ple_layer_ids": [],
+}
 
 
 def doctor(
@@ -69,7 +75,7 @@ def doctor(
         warnings.simplefilter("ignore", KernelFallbackWarning)  # They are reported in full below.
         if gpu_backend() is None:
             _line("kernels", "none checked: without a GPU their references run, slowly")
-        checks = [_probe(dtype) for dtype in DTYPES if gpu_backend()]
+        checks = [probe(x) for x in DTYPES if gpu_backend() for probe in (_probe, _probe_sparse)]
         if model is not None:
             checks += _check_model(Source.find(model), options, verifies)
     if chip.backend != "cpu":
@@ -91,7 +97,7 @@ def _report_tuning(file: Path) -> None:
 
 
 def _probe(dtype: str) -> bool:
-    """Check every kernel in this type."""
+    """Check Qwen3.5's kernels in this type."""
     plan = open_model(random_source(PROBE), LoadOptions(dtype=dtype, speculate=False))
     runner = build(plan).runner
     model = cast(Model, runner.model)
@@ -99,6 +105,11 @@ def _probe(dtype: str) -> bool:
     _run_quantized_kernels(model.kernels, model.dtype)
     _run_drafter_kernels(model.kernels, model.dtype)
     return _report_kernels(dtype, model)
+
+
+def _probe_sparse(dtype: str) -> bool:
+    plan = open_model(random_source(SPARSE_PROBE), LoadOptions(dtype=dtype, speculate=False))
+    return _report_kernels("  Flash-Next", cast(Model, build(plan).runner.model))
 
 
 def _run_quantized_kernels(kernels: Kernels, dtype: mx.Dtype) -> None:
@@ -173,6 +184,9 @@ def _report_fit(source: Source, options: LoadOptions) -> LoadPlan | None:
         _line("graph", f"mlx-lm's. {plan.reason}.")
     else:
         most = plan.checkpoint.config.context_length
+        for table in plan.checkpoint.weights.on_disk.values():
+            size = sum(part.nbytes for shard in table.shards for part in shard.parts)
+            _line("n-grams", f"a table of {size_text(size)}, which stays on disk")
         _line("scratch", f"up to about {size_text(needs.scratch(most, chunk))}, at full context")
     try:
         plan = fit_to_budget(plan, options)

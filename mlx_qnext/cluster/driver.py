@@ -127,7 +127,7 @@ class SplitCache:
 
 class SplitModel:
     separate_lm_head = immutable_cache = True
-    batches = False
+    batches, reads_tokens = False, True
 
     def __init__(self, rank: Rank, driver: Driver, embedding: Embedding, lm_head: Linear) -> None:
         self.vocab_size, self.recurrent = rank.config.vocab_size, bool(driver.needs.fixed_state)

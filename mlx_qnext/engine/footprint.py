@@ -10,10 +10,12 @@ from mlx_qnext.checkpoint.weights import Weights
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.chip import Chip, this_chip
 from mlx_qnext.kernels.mlx_attention import MAX_DEQUANTIZED, score_limit
+from mlx_qnext.kernels.sparse_attention import prefill_scratch
 from mlx_qnext.model.block_draft.drafter import LONG_BACKLOG
 from mlx_qnext.model.cache import AppendEntry, FixedEntry
 from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import round_up
+from mlx_qnext.offload.ngram_table import CACHE_BYTES
 
 _IN_FLIGHT = 2  # Layers, and blocks of scores: see `Pacer`.
 _BYTES_PER_LOGIT = 16  # With its penalties and its noise.
@@ -36,14 +38,19 @@ class Footprint:
     kv_heads: int = 0
     kv_head_elements: int = 0  # One KV head's for a token, if a prefill must dequantize them.
     kv_element_size: float = 0  # MLX copies the quantized elements before it dequantizes them.
+    dense_keys: int = 0  # If attention is sparse, it is so in a longer context than this.
+    tile_per_token: int = 0  # Sparse attention's scratch, which its tiles bound by `tiles`.
+    tiles: int = 0
 
     def scratch(self, context: int, chunk: int) -> int:
-        tokens = min(chunk, context)
+        tokens, sparse = min(chunk, context), 0
+        if 0 < self.dense_keys < context:
+            context, sparse = self.dense_keys, min(tokens * self.tile_per_token, self.tiles)
         scores = min(self.query_heads * tokens * context, self.max_scores)
         passing = _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size)
         head = context * self.kv_head_elements
         dequantized = max(head, _IN_FLIGHT * min(head * self.kv_heads, MAX_DEQUANTIZED))
-        return passing + int(dequantized * (self.score_size + self.kv_element_size))
+        return passing + sparse + int(dequantized * (self.score_size + self.kv_element_size))
 
     def peak(self, context: int, chunk: int) -> int:
         """Without the prefix cache. A pass holds the fixed state that it reads, and the next."""
@@ -76,8 +83,11 @@ def estimate(
     chip = chip or this_chip()
     builds_scores = not all(chip.fuses_attention(x.dim, dtype, 1, 1, 1) for x in attention)
     packed = [x for x in entries if isinstance(x, AppendEntry) and x.quant]
-    return Footprint(
-        weights=checkpoint.weights.loaded_size(dtype) + (mtp.loaded_size(dtype) if mtp else 0),
+    # An n-gram table stays on disk. Its cache holds rows as they are stored, with their numbers.
+    rows = sum(min(x.ngram.rows * (4 * x.ngram.dim + 8), CACHE_BYTES) for x in layers if x.ngram)
+    weights = checkpoint.weights.loaded_size(dtype) + (mtp.loaded_size(dtype) if mtp else 0)
+    needs = Footprint(
+        weights=weights + rows,
         fixed_state=sum(x.nbytes for x in entries if isinstance(x, FixedEntry)),
         kv_per_token=sum(x.bytes_per_token for x in entries if isinstance(x, AppendEntry)),
         scratch_per_token=elements * ((dtype.size if fused else 4) + 4 * is_adapted),
@@ -90,6 +100,12 @@ def estimate(
         kv_head_elements=max((2 * x.dim for x in packed), default=0),
         kv_element_size=max((x.bytes_per_token / (x.heads * x.dim) for x in packed), default=0),
     )
+    for mixer in (x.mixer for x in layers if isinstance(x.mixer, AttentionConfig)):
+        if indexer := mixer.indexer:
+            most = config.context_length
+            one, every = (prefill_scratch(mixer.heads, indexer, dtype, n, most) for n in (1, most))
+            return replace(needs, dense_keys=indexer.most_tokens, tile_per_token=one, tiles=every)
+    return needs
 
 
 def with_drafter(needs: Footprint, drafter: DraftCheckpoint, model_dtype: mx.Dtype) -> Footprint:

@@ -108,7 +108,8 @@ class ModelRunner:
                 tokens, cache = speculator.draft(plan, rows, cache, self.sampler)
             else:
                 tokens = _next_tokens(sequences)
-            batch = ForwardBatch(tokens, verify=bool(plan), eager=bool(plan))
+            eager = bool(plan) or self.model.reads_tokens  # The GPU has no earlier step to run.
+            batch = ForwardBatch(tokens, verify=bool(plan), eager=eager)
             output = self.model.forward(batch, cache)
             prediction = Prediction(self.sampler, self.model.logits(output.hidden_states))
             # With a grammar, each sample must wait until the token before it has advanced that.

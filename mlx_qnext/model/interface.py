@@ -95,6 +95,7 @@ class LanguageModel(Protocol):
     separate_lm_head: bool  # `logits` does the work, and only for the positions that it is given.
     immutable_cache: bool  # A cache is still valid after a pass has continued from it.
     batches: bool  # A pass may have several rows, or cuts.
+    reads_tokens: bool  # Building a pass waits for its tokens, so no step can be submitted ahead.
 
     def new_cache(self, capacity: int = 0) -> Any:
         """An empty `Cache` for one sequence of about `capacity` tokens."""

@@ -41,7 +41,7 @@ class MlxLmCache:
 class MlxLmModel:
     """Its "hidden states" are already logits, because mlx-lm's models have no separate LM head."""
 
-    separate_lm_head = immutable_cache = batches = False
+    separate_lm_head = immutable_cache = batches = reads_tokens = False
 
     def __init__(self, module: Any, context_length: int | None) -> None:
         from mlx_lm.models.cache import can_trim_prompt_cache

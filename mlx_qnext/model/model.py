@@ -50,6 +50,7 @@ class Model:
         self.dtype, self.vocab_size = embedding.dtype, config.vocab_size
         self.context_length: int | None = config.context_length
         self.recurrent = any(isinstance(entry, FixedEntry) for entry in stack.layout.values())
+        self.reads_tokens = any(layer.ngram for layer in config.layers)
 
     def new_cache(self, capacity: int = 0) -> ModelCache:
         return ModelCache.empty(self.stack.layout, capacity)

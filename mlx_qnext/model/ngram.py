@@ -76,9 +76,9 @@ class NgramEmbedding:
         assert context.tokens is not None
         (name, _), boundary = self.entries, self.hash.boundary
         before = context.fixed[name]
-        # The tokens go first, and then the layers so far, which run while the host reads the rows.
-        mx.async_eval(before, context.tokens)
-        mx.async_eval(streams)
+        if context.eager:  # The layers so far follow the tokens, and run while the rows are read.
+            mx.async_eval(before, context.tokens)
+            mx.async_eval(streams)
         seen = np.concatenate([np.array(before) + boundary, np.array(context.tokens)], axis=1)
         slide_window(context, name, mx.array(seen - boundary, mx.int32))
         embedded = self.table(self.hash(seen))
@@ -86,7 +86,6 @@ class NgramEmbedding:
         if context.upcoming and min(context.upcoming) >= 0:
             ahead = np.concatenate([seen[0, -before.shape[1] :], context.upcoming])
             self.table.prefetch(self.hash(ahead[None]))
-        context.eager = True  # After that wait, the GPU has no earlier step left to work on.
         return [streams, embedded.flatten(2)]
 
     def _add(self, context: Context, streams: mx.array, embedded: mx.array) -> list[mx.array]:

@@ -19,6 +19,7 @@ from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
 from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
 from mlx_qnext.bench.serving import served_streams
+from mlx_qnext.bench.vlm_baseline import VlmBaseline, load_in_mlx_vlm
 from mlx_qnext.engine import process
 from mlx_qnext.engine.draft_policy import FixedLength
 from mlx_qnext.engine.loading import build, open_model, plan_load
@@ -64,6 +65,27 @@ def test_both_runtimes_get_the_same_weights(shape):
     theirs._model.set_dtype(mx.float32)
     replies = [list(runtime.tokens([5, 6, 7], 6, GREEDY)) for runtime in (ours, theirs)]
     assert replies[0] == replies[1] and len(replies[0]) == 6
+
+
+@pytest.mark.oracle
+@pytest.mark.usefixtures("known_bandwidth")
+def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(monkeypatch, capsys):
+    small = SMALL | {"num_experts": 16, "moe_intermediate_size": 32, "hc_lowrank": 32}
+    small |= {"shared_expert_intermediate_size": 32, "ple_embed_dim": 512, "eos_token_id": 1}
+    small |= {"ngram_vocab_size_base": 101, "split_ngram_parts": 4, "num_hidden_layers": 8}
+    small |= {"indexer_budget": 8, "indexer_n_heads": 16, "indexer_head_dim": 32}
+    monkeypatch.setitem(shapes.SHAPES, "Flash-Next", shape := shapes.SHAPES["Flash-Next"] | small)
+    flags = ["--layers", 4, "--long-prompt", 20, "--only", "decode,long,verify,mtp"]
+    (result,) = results(capsys, "Flash-Next", *flags)
+    assert result["baseline"] == "mlx-vlm" and not result["failures"]
+    assert result["ratios"].keys() >= {"prefill", "decode", "long_prefill", "long_decode"}
+
+    with shapes.shape_folder(shapes.with_tower("Flash-Next"), weights=False) as folder:
+        (theirs := load_in_mlx_vlm(folder, is_shape=True)).set_dtype(mx.float32)
+    options = LoadOptions(dtype="float32", speculate=False)
+    ours = Ours(build(open_model(shapes.random_source(shape), options)))
+    replies = [list(x.tokens(range(5, 19), 6, GREEDY)) for x in (ours, VlmBaseline(theirs))]
+    assert replies[0] == replies[1] and len(set(replies[0])) > 1
 
 
 def test_views_and_finished_work_are_not_launches():

@@ -27,6 +27,12 @@ PUBLISHED = {
         (1, 6, 11, 16, 22, 27, 32, 37),
         7,
     ),
+    "incoai--Qwen3.8-Flash-Next-DFlash2": (
+        "Qwen3.8-Flash-Next",
+        "Flash-Next-DFlash2",
+        (5, 15, 25, 35, 45),
+        7,
+    ),
     "z-lab--Qwen3.5-4B-DFlash": ("Qwen3.5-4B", "4B-DFlash", tuple(range(1, 30, 4)), 15),
     "RedHatAI--Qwen3.6-35B-A3B-speculator.dspark": (
         "Qwen3.6-35B-A3B",

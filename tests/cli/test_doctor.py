@@ -9,6 +9,7 @@ from mlx_qnext.cli import doctor
 from mlx_qnext.engine import loading, process
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.util.numbers import size_text
 from tests.support.chips import M1, M4_MAX, M5
 from tests.support.drafters import TRAINED
 from tests.support.kernel_cases import CASES
@@ -40,6 +41,12 @@ def test_it_gives_a_plain_models_sizes(tiny_folder, capsys):
     assert lines["cache"] == f"{2 * 2 * 2 * 32 * 4:,} bytes a token"
 
 
+def test_an_n_gram_table_is_reported_apart_from_the_weights(tiny_folder, capsys):
+    code, lines = report(capsys, tiny_folder("flash_next"))
+    size = size_text(432 * 32 * 4)
+    assert code == 0 and lines["n-grams"] == f"a table of {size}, which stays on disk"
+
+
 def test_the_sizes_include_a_drafter_that_is_named(capsys):
     alone, drafting = (report(capsys, "demo", *flags)[1] for flags in ([], ["--draft", TRAINED]))
     assert float(drafting["weights"].split()[0]) > float(alone["weights"].split()[0])
@@ -57,6 +64,8 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
 
     small = {"hidden_size": 64, "num_experts": 32, "shared_expert_intermediate_size": 32}
     monkeypatch.setattr(doctor, "PROBE", doctor.PROBE | small)
+    small |= {"linear_num_value_heads": 16}
+    monkeypatch.setattr(doctor, "SPARSE_PROBE", doctor.SPARSE_PROBE | small)
     monkeypatch.setattr(doctor, "DTYPES", ["bfloat16"])
     monkeypatch.setattr(doctor, "gpu_backend", lambda: "metal")
     monkeypatch.setattr(loading, "make_kernels", lambda _: Kernels(refuse))

@@ -93,6 +93,17 @@ def test_two_ranks_give_one_process_s_logits(tmp_path, tiny_folder, shallow_fold
     assert (kept["buffers"], kept["caches"], kept["budget"]) == (1, 0, 500e6)
 
 
+@pytest.mark.lengthy
+def test_residual_streams_and_the_n_gram_table_can_be_split(tmp_path, tiny_folder):
+    seeing = vision.write(tmp_path / "seeing", "flash_next")
+    cases = {
+        "flash": {"model": tiny_folder("flash_next"), "prefill_chunk": 17},
+        "tables": {"model": tiny_folder("qwen4_moe"), "split": "pipeline"},  # Each rank has one.
+        "pictures": {"model": seeing, "script": "sees", "split": "pipeline"},
+    }
+    check(tmp_path, 2, cases)
+
+
 def test_four_ranks_give_them_from_a_quarter_of_the_weights_each(tmp_path, tiny_folder, heavy):
     coarse = qn.convert(tiny_folder("next"), tmp_path / "coarse", bits=4, group_size=64)
     refusals = {

@@ -47,7 +47,7 @@ class Scripted:
 
     vocab_size = tiny.VOCAB
     recurrent = separate_lm_head = immutable_cache = True
-    batches = False
+    batches = reads_tokens = False
 
     def __init__(self, speak):
         self.speak, self.prompt_length, self.kernels = speak, 0, Kernels(None)

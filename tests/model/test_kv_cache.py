@@ -94,6 +94,7 @@ class SlowReader:
 
     vocab_size, context_length, recurrent = 64, None, False
     separate_lm_head = immutable_cache = batches = True
+    reads_tokens = False
     entry, capacity = AppendEntry(2, 64, mx.float32), 2**16
 
     def __init__(self):

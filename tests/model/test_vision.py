@@ -28,7 +28,8 @@ FIRST, SECOND = picture(40, 24, 1), picture(40, 24, 2)
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: vision.write(tmp_path_factory.mktemp(name), name) for name in ("dense", "moe")}
+    names = ("dense", "moe", "flash_next")
+    return {name: vision.write(tmp_path_factory.mktemp(name), name) for name in names}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def seen(engine, messages, chunk=2048):
 
 
 @pytest.mark.parametrize("case", ["images", "video"])
-@pytest.mark.parametrize(("name", "chunk"), [("dense", 1), ("dense", 7), ("moe", 2048)])
+@pytest.mark.parametrize(("name", "chunk"), [("dense", 1), ("dense", 7), ("moe", 2048), ("flash_next", 19)])
 def test_we_see_what_transformers_sees(folders, tmp_path, name, chunk, case, encoded):
     expected = tiny.reference(f"{name}_vision")
     inputs, logits = seen(qn.load(folders[name]), vision.conversations(tmp_path)[case], chunk)

@@ -80,6 +80,10 @@ def outputs(folder, config):
     for name, module in model.named_modules():
         if name.endswith("mlp.gate"):
             module.register_forward_hook(watch_router)
+    tapped = []  # What `drafters.CONFIGS` read of a model with four streams.
+    for index in (0, 2) if config == tiny.ALL_CONFIGS["flash_next"] else ():
+        layer = model.get_decoder().layers[index]
+        layer.register_forward_hook(lambda *x: tapped.append(x[2][0].unflatten(1, (4, -1)).mean(1)))
     whole = model(input_ids=tokens).logits[0]
     assert min(gaps) > SMALLEST_ROUTER_GAP, "a router nearly ties, so correct code could differ"
 
@@ -87,6 +91,8 @@ def outputs(folder, config):
     pieces = [tokens[:, :5], *tokens[:, 5:].split(1, dim=1)]
     stepped = [model(input_ids=piece, cache=cache).logits[0] for piece in pieces]
     found = {"prefill": whole, "decode": torch.cat(stepped)}
+    if tapped:
+        found["tapped"] = torch.cat(tapped[:2], dim=-1)
     if is_hybrid(config):
         found["memory"] = cache.get_recurrent_state(0, state_idx=0)[0, :2].mT
     if config in [tiny.ALL_CONFIGS[name] for name in ("dense", "moe", "next", "flash_next")]:

@@ -22,7 +22,7 @@ SMALL = {
 
 CHECKPOINTS = DATA / "checkpoints"
 
-TYPES = {"BF16": mx.bfloat16, "F32": mx.float32, "F8_E4M3": mx.uint8}
+TYPES = {"BF16": mx.bfloat16, "F32": mx.float32, "F8_E4M3": mx.uint8, "I64": mx.int64}
 
 
 def folders(pattern):
@@ -52,7 +52,19 @@ def inventory(name, config):
             wanted = "self_attn" in pattern
             layers = [n for n in range(len(config.layers)) if (n % 4 == 3) == wanted]
         tensor = mx.zeros(json.loads(row["shape"]), TYPES[row["dtype"]])
-        names = [pattern.format(L=layer, E=expert) for layer in layers for expert in range(experts)]
+        names = [pattern.format(L=n, S=n, E=expert) for n in layers for expert in range(experts)]
         assert len(set(names)) == count
         tensors |= dict.fromkeys(names, tensor)
     return tensors
+
+
+def write_hollow(folder, settings, tensors):
+    """A checkpoint whose data is a hole in its file, so that it takes no room on the disk."""
+    names, header, end = {x: name for name, x in TYPES.items()} | {mx.uint32: "U32"}, {}, 0
+    for name, x in tensors.items():
+        offsets = [end, end := end + x.nbytes]
+        header[name] = {"dtype": names[x.dtype], "shape": x.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
+    (folder / "config.json").write_text(json.dumps(settings))

@@ -48,6 +48,7 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 }
 # The indexer's heads and their width, where a config leaves them out.
 _INDEXER_DEFAULTS = {"qwen4_exp": (None, None), "qwen4_moe": (4, 256), "qwen4": (16, 256)}
+_SPARSE = ("indexed_attention", "qwen_sparse_attention")  # As transformers and mlx-vlm save it.
 _HALVES = ("attn_hyper_connection", "mlp_hyper_connection")
 _FINAL = "hyper_connection_mixer"
 _HASH = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
@@ -64,7 +65,7 @@ class Qwen4(QwenHybrid):
         require_supported(text, _SUPPORTED)
         shared = {"partial_rotary_factor": 1.0} | text | {"output_gate_type": None}
         if isinstance(kinds := text.get("layer_types"), list):
-            shared["layer_types"] = [str(kind).replace("indexed_", "full_") for kind in kinds]
+            shared["layer_types"] = ["full_attention" if x in _SPARSE else x for x in kinds]
         base = super().parse_config(settings | {"text_config": shared})
         streams = StreamsConfig(count(text, "hc_count", 4, least=2), count(text, "hc_lowrank", 320))
         base, indexer = replace(base, streams=streams), self._indexer(text, base)
