@@ -28,7 +28,12 @@ from mlx_qnext.bench.restart import disk_cache
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
 from mlx_qnext.bench.traffic import bytes_per_token
-from mlx_qnext.bench.vlm_baseline import VlmBaseline, its_recurrence_kernel, load_in_mlx_vlm, require_mlx_vlm
+from mlx_qnext.bench.vlm_baseline import (
+    VlmBaseline,
+    its_recurrence_kernel,
+    load_in_mlx_vlm,
+    require_mlx_vlm,
+)
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel, NativePlan, build, open_model, plan_load

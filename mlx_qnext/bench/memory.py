@@ -1,7 +1,10 @@
 """Memory under stress: a long prompt, a long reply, and a budget that offloads experts."""
 
+import os
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import mlx.core as mx
@@ -14,6 +17,7 @@ from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.engine.prefill import caps_for, plan_prefill, run_plan
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import LanguageModel
+from mlx_qnext.offload.expert_cache import ExpertCache
 
 _WINDOW = 64
 # Greedy text from random weights repeats itself, and would use the same experts for ever.
@@ -60,7 +64,11 @@ def soak(runtime: Ours, count: int, kv_per_token: int) -> Figures:
 
 
 def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
-    """Measures one reply, after its first `generated` tokens have warmed the expert cache."""
+    """Measures one reply, after its first `generated` tokens have warmed the expert cache.
+
+    It then goes on for `generated` tokens in each other way: without prefetching, and with the
+    files dropped from the page cache before every token, which macOS has no call for.
+    """
     before = settled_memory()
     mx.reset_peak_memory()
     runtime = Ours(build(plan_load(folder, LoadOptions(memory=budget, speculate=False))))
@@ -68,7 +76,10 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     if (cache := engine.experts) is None:
         raise QNextError(f"{budget} holds the whole model. Give a smaller --budget.")
     count = workload.runs * workload.generated
-    length = workload.generated + count + 2
+    ways = {"decode_unaided": (False, False)}  # Whether to prefetch, and to drop the files.
+    if hasattr(os, "posix_fadvise"):
+        ways |= {"cold_decode_unaided": (False, True), "cold_decode": (True, True)}
+    length = (1 + len(ways)) * workload.generated + count + 3
     if (needed := workload.prompt + length) > (limit := engine.context_limit):
         raise QNextError(
             f"{budget} leaves {limit:,} tokens of context, and the run needs {needed:,}. "
@@ -76,17 +87,41 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
         )
     prompt = random_prompt(workload.prompt, engine.model.vocab_size)
     list(runtime.tokens(prompt, 4, _VARIED))
-    started = time.perf_counter()
     tokens = runtime.tokens(prompt, length, _VARIED)
-    marks = [(time.perf_counter(), replace(cache.traffic)) for _ in tokens]
-    (start, first), (end, last) = marks[workload.generated], marks[-2]
+    figures = {"prefill": len(prompt) * _speed(tokens, 1, cache, False)}
+    list(islice(tokens, workload.generated))
+    first = replace(cache.traffic)
+    figures["decode"] = _speed(tokens, count, cache, False)
+    last = replace(cache.traffic)
+    for name, (cache.prefetches, is_cold) in ways.items():
+        figures[name] = _speed(tokens, workload.generated, cache, is_cold)
+    list(tokens)
+    if "cold_decode" in ways:
+        tokens = runtime.tokens(prompt, 1, _VARIED)
+        figures["cold_prefill"] = len(prompt) * _speed(tokens, 1, cache, True)
+        list(tokens)
+    if guessed := last.guessed - first.guessed:
+        figures["guessed_right"] = 100 * (last.guessed_right - first.guessed_right) / guessed
+        figures["by_chance"] = 100 * (last.right_by_chance - first.right_by_chance) / guessed
     hits, misses = last.hits - first.hits, last.misses - first.misses
-    return {
+    return figures | {
         "budget": engine.memory.budget / 1e9,
         "peak": (mx.get_peak_memory() - before) / 1e9,
         "share": 100 * cache.share,
-        "prefill": len(prompt) / (marks[0][0] - started),
-        "decode": count / (end - start),
+        "prefetched": 100 * (last.prefetched_used - first.prefetched_used) / max(misses, 1),
         "hit_rate": 100 * hits / (hits + misses),
         "read_per_token": (last.bytes_read - first.bytes_read) / count / 1e6,
     }
+
+
+def _speed(tokens: Iterator[int], count: int, cache: ExpertCache, is_cold: bool) -> float:
+    """Of the next `count` tokens, without the time that it takes to drop the files."""
+    seconds = 0.0
+    for _ in range(count):
+        for descriptor in cache.files.descriptors if is_cold else ():
+            os.fdatasync(descriptor)  # Pages that are not yet written would stay.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        started = time.perf_counter()
+        next(tokens)
+        seconds += time.perf_counter() - started
+    return count / seconds

@@ -134,7 +134,8 @@ def random_tensors(settings: dict[str, Any]) -> Tensors:
     """A lazy MLX checkpoint for `settings`, the same every time. Matmuls keep unit variance."""
     architecture = ARCHITECTURES[settings["model_type"]]
     config = architecture.parse_config(settings)
-    table, constants = architecture.tensors(config), {}
+    table = architecture.tensors(config)
+    constants: Tensors = {}
     for index, layer in enumerate(config.layers):
         if layer.ngram:
             stem = f"layers.{index}.ple.ple_embedding"

@@ -147,12 +147,19 @@ _BUDGET_ROWS = {
     "share": "  experts in memory (%)",
     "prefill": "  prefill (tok/s)",
     "decode": "  decode at temperature 1 (tok/s)",
+    "decode_unaided": "    without prefetching (tok/s)",
+    "cold_prefill": "  prefill, page cache dropped (tok/s)",
+    "cold_decode": "  decode, page cache dropped (tok/s)",
+    "cold_decode_unaided": "    without prefetching (tok/s)",
     "hit_rate": "  hit rate (%)",
+    "prefetched": "  misses read ahead (%)",
+    "guessed_right": "  guesses that were right (%)",
+    "by_chance": "    by chance (%)",
     "read_per_token": "  read per token (MB)",
 }
 _BUDGET_SETUP = (
-    "Routing is the routers' own, on tokens drawn at temperature 1. The files are read through the "
-    "page cache, which has had a chance to hold them."
+    "Routing is the routers' own, on tokens drawn at temperature 1. Except where it is dropped, "
+    "the page cache has had a chance to hold the files."
 )
 
 

@@ -19,12 +19,12 @@ from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
 from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
 from mlx_qnext.bench.serving import served_streams
-from mlx_qnext.bench.vlm_baseline import VlmBaseline, load_in_mlx_vlm
+from mlx_qnext.bench.vlm_baseline import load_in_mlx_vlm
 from mlx_qnext.engine import process
 from mlx_qnext.engine.draft_policy import FixedLength
 from mlx_qnext.engine.loading import build, open_model, plan_load
 from mlx_qnext.engine.options import LoadOptions
-from tests.support import open_tensors
+from tests.support import assert_close, open_tensors, run
 from tests.support.drafters import TRAINED
 from tests.support.published import SMALL
 from tests.support.terminal import in_process
@@ -83,9 +83,9 @@ def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(monkeypatch, 
     with shapes.shape_folder(shapes.with_tower("Flash-Next"), weights=False) as folder:
         (theirs := load_in_mlx_vlm(folder, is_shape=True)).set_dtype(mx.float32)
     options = LoadOptions(dtype="float32", speculate=False)
-    ours = Ours(build(open_model(shapes.random_source(shape), options)))
-    replies = [list(x.tokens(range(5, 19), 6, GREEDY)) for x in (ours, VlmBaseline(theirs))]
-    assert replies[0] == replies[1] and len(set(replies[0])) > 1
+    ours = build(open_model(shapes.random_source(shape), options)).runner.model
+    expected = theirs.language_model(mx.array([tokens := [*range(5, 25)]])).logits[0]
+    assert_close(run(ours, [tokens])[0], expected, 1e-2)
 
 
 def test_views_and_finished_work_are_not_launches():

@@ -20,7 +20,15 @@ from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.kernels.dispatch import Kernels
 from tests.support import forward
-from tests.support.published import CHECKPOINTS, folders, inventory, parse_config, rows, settings_of, write_hollow
+from tests.support.published import (
+    CHECKPOINTS,
+    folders,
+    inventory,
+    parse_config,
+    rows,
+    settings_of,
+    write_hollow,
+)
 
 FLASH_NEXT = "Qwen--Qwen3.8-Flash-Next"
 FOUR_BITS = {"quantization": {"bits": 4, "group_size": 64}, "quantization_config": None}

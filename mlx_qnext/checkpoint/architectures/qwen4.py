@@ -189,8 +189,9 @@ def _mixer_tensors(config: ModelConfig, writes: bool) -> Table:
 
 def _mixer(builder: Builder, name: str) -> MixStreams:
     streams, inject = builder.config.residual_shape[0], None
-    if (writes := f"{name}.block_inject_weight.weight") in builder.weights:
-        inject = builder.vector(writes, builder.dtype)
+    if f"{name}.block_inject_weight.weight" in builder.weights:
+        inject = builder.matrix(f"{name}.block_inject_weight").dense().astype(builder.dtype)
+        builder.pending.append(inject)
     down, up = (builder.linear(f"{name}.input_mix_weight_{x}") for x in ("down", "up"))
     gain = builder.vector(f"{name}.hc_norm.weight")
     weights = MixerWeights(streams, gain, builder.config.norm_eps, down, up, inject)
