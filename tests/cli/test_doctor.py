@@ -72,8 +72,9 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     code, out, _ = in_process(capsys, "doctor", tiny_folder("llama"))
     assert code == 1 and "its kernels  0 kernels agree" in out
     named = set(re.findall(r"FELL BACK +(\w+)", out))
-    # The merge does not run once the parts have failed.
-    assert {operation.name for operation, _, _ in CASES} - named == {"attention_merge"}
+    # These two do not run once the dense parts have failed.
+    unreached = {"attention_merge", "sparse_attention_parts"}
+    assert {operation.name for operation, _, _ in CASES} - named == unreached
 
 
 @pytest.mark.parametrize(
