@@ -17,7 +17,8 @@ const uint tokens = numbers[0];
 const uint width = numbers[1];
 const uint length = numbers[batch + 2];
 const auto stored = reinterpret_cast<const device Run*>(BUFFER_OF(batch));
-const auto asked = reinterpret_cast<const device Run*>(queries) + size_t(batch) * tokens * HEADS * 8;
+const auto asked =
+    reinterpret_cast<const device Run*>(queries) + size_t(batch) * tokens * HEADS * 8;
 
 // Matrix i has feature i of each of a key's eight runs.
 simdgroup_matrix<T, 8, 8> keys[TILES][RUN];

@@ -18,11 +18,11 @@ const uint first = is_key ? token : token + PAST;  // The first place of the mea
 const uint gain = is_key ? DIM : 0;
 
 // This head's features at a place, followed by the angles.
-#define ENTRY_AT(place, column)                                                                  \
-  ((place) < PAST ? window[(batch * PAST + (place)) * ENTRY + (column)]                          \
-   : (column) < DIM                                                                              \
-       ? static_cast<float>(projected[(batch * tokens + (place) - PAST) * WIDTH + start + (column)]) \
-       : angles[(batch * tokens + (place) - PAST) * PAIRS + (column) - DIM])
+#define ROW_OF(place) (batch * tokens + (place) - PAST)
+#define ENTRY_AT(place, column)                                                               \
+  ((place) < PAST   ? window[(batch * PAST + (place)) * ENTRY + (column)]                     \
+   : (column) < DIM ? static_cast<float>(projected[ROW_OF(place) * WIDTH + start + (column)]) \
+                    : angles[ROW_OF(place) * PAIRS + (column) - DIM])
 
 float values[PER_LANE] = {};
 float partners[PER_LANE] = {};
@@ -76,3 +76,4 @@ if (is_key) {
   }
 }
 #undef ENTRY_AT
+#undef ROW_OF

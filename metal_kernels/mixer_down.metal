@@ -1,7 +1,7 @@
 // The first half of a stream mixer: the previous block's write, each stream's RMS norm, and each
 // stream's share of the products with Down and Inject. A threadgroup takes one stream of ROWS rows
-// for OUTPUTS rows of a matrix. The norm's scale is applied after the products, so every threadgroup
-// finds it along the way, and none waits for another.
+// for OUTPUTS rows of a matrix. The norm's scale is applied after the products, so every
+// threadgroup finds it along the way, and none waits for another.
 
 constexpr uint THREADS = 32 * GROUPS;
 constexpr uint RUNS = HIDDEN / 8;

@@ -1,6 +1,6 @@
 // The second half of a stream mixer: the sum of the streams' shares, its activation, the product
-// with Up, and the gated mean of the streams. Up's rows are short, so eight lanes take one column of
-// every stream, for ROWS rows. The first threadgroup also writes the gates.
+// with Up, and the gated mean of the streams. Up's rows are short, so eight lanes take one column
+// of every stream, for ROWS rows. The first threadgroup also writes the gates.
 
 constexpr uint THREADS = 128;
 constexpr uint RUNS = RANK / 8;

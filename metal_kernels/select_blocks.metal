@@ -1,6 +1,6 @@
-// Each query's best blocks in ascending order, where the lower block wins a tie. One threadgroup per
-// query. No score is negative, so scores order as their bits do, and the lowest one to keep is found
-// a bit at a time by counting. Each SIMD group takes a range of chunks of 128 scores.
+// Each query's best blocks in ascending order, where the lower block wins a tie. One threadgroup
+// per query. No score is negative, so scores order as their bits do, and the lowest one to keep is
+// found a bit at a time by counting. Each SIMD group takes a range of chunks of 128 scores.
 
 constexpr uint GROUPS = 8;
 constexpr uint HELD = 17;  // The chunks that stay in registers. Others are read again for each bit.
@@ -18,7 +18,8 @@ const uint chunks = numbers[1];
 const uint share = (chunks + GROUPS - 1) / GROUPS;
 const uint first = metal::min(group * share, chunks);
 const uint count = metal::min(share, chunks - first);
-const auto own = reinterpret_cast<const device Four*>(scores) + (query * chunks + first) * 32 + lane;
+const auto own =
+    reinterpret_cast<const device Four*>(scores) + (query * chunks + first) * 32 + lane;
 
 Four held[HELD] = {};
 #pragma unroll

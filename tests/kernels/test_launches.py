@@ -18,6 +18,7 @@ from mlx_qnext.kernels.backend import run_on_metal
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import Backlog, ModelCache
 from mlx_qnext.model.interface import ForwardBatch
+from mlx_qnext.model.kv_cache import KVCache
 from tests.support.chips import M1, M4_MAX, M5, Prefers
 
 # Widths do not change the count, so they are small.
@@ -88,6 +89,21 @@ def test_launches_per_token(shape, experts, launches, kernels, monkeypatch):
     cache = model.new_cache()
     mx.eval(cache.arrays())
     found = trace(model, cache)
+    assert (found.total(), found["CustomKernel"]) == (launches, kernels), found
+
+
+@pytest.mark.parametrize(("context", "launches", "kernels"), [(100, 539, 374), (4097, 563, 398)])
+def test_launches_per_token_of_flash_next(context, launches, kernels, monkeypatch):
+    """Without the n-gram embedding, which reads its rows on the host and so cannot be traced."""
+    settings = SHAPES["Flash-Next"] | NARROW | {"num_experts": 16, "ple_layer_ids": []}
+    settings |= {"hc_lowrank": 64, "quantization": {"bits": 4, "group_size": 64}}
+    checkpoint = open_checkpoint(settings, random_tensors(settings))
+    model = checkpoint.architecture.build(checkpoint.builder(Unchecked("fused"), mx.bfloat16))
+    cache = model.new_cache().reserve(context + 1)
+    mx.eval(cache.arrays())
+    appended = {name: (KVCache(x.buffer, context),) for name, (x,) in cache.appended.items()}
+    monkeypatch.setattr(mx, "dequantize", dequantize)
+    found = trace(model, replace(cache, lengths=(context,), appended=appended))
     assert (found.total(), found["CustomKernel"]) == (launches, kernels), found
 
 
