@@ -195,7 +195,7 @@ def test_chat_offers_the_published_head_once(
     monkeypatch.setattr(hub, "download", lambda asked, _: hub_cache(str(asked), head))
     monkeypatch.setattr(sys, "stdin", Terminal(f"{reply}\n"))
     assert choose.missing_mtp(str(headless), may_ask=False) is None
-    engines = [LoadFlags().load(str(headless), may_ask=True) for _ in range(2)]
+    engines = [LoadFlags(draft="off").load(str(headless), may_ask=True) for _ in range(2)]
     said = capsys.readouterr().err
     assert said.count(f"Fetch {name}") == 1 and ("without an MTP head" in said) == (reply == "n")
     assert [bool(engine.speculator.mtp) for engine in engines] == [reply == "y"] * 2
