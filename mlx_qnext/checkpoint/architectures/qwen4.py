@@ -4,6 +4,7 @@ Attention is sparse, GatedDeltaNet's output gate may be a sigmoid, and a layer m
 n-gram embedding.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +22,8 @@ from mlx_qnext.checkpoint.config import (
     Settings,
     count,
     require_supported,
+    rope_for_mlx_lm,
+    rope_settings,
     text_settings,
 )
 from mlx_qnext.checkpoint.weights import Mismatch, Table, TensorSpec, matrix, under
@@ -48,6 +51,7 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 }
 # The indexer's heads and their width, where a config leaves them out.
 _INDEXER_DEFAULTS = {"qwen4_exp": (None, None), "qwen4_moe": (4, 256), "qwen4": (16, 256)}
+_SPARSE = ("indexed_attention", "qwen_sparse_attention")  # As transformers and mlx-vlm save it.
 _HALVES = ("attn_hyper_connection", "mlp_hyper_connection")
 _FINAL = "hyper_connection_mixer"
 _HASH = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
@@ -64,7 +68,7 @@ class Qwen4(QwenHybrid):
         require_supported(text, _SUPPORTED)
         shared = {"partial_rotary_factor": 1.0} | text | {"output_gate_type": None}
         if isinstance(kinds := text.get("layer_types"), list):
-            shared["layer_types"] = [str(kind).replace("indexed_", "full_") for kind in kinds]
+            shared["layer_types"] = ["full_attention" if x in _SPARSE else x for x in kinds]
         base = super().parse_config(settings | {"text_config": shared})
         streams = StreamsConfig(count(text, "hc_count", 4, least=2), count(text, "hc_lowrank", 320))
         base, indexer = replace(base, streams=streams), self._indexer(text, base)
@@ -129,6 +133,18 @@ class Qwen4(QwenHybrid):
         return replace(head, readout=readout)
 
     def config_for_mlx_lm(self, settings: Settings, config: ModelConfig) -> Settings:
+        """For mlx-vlm, because mlx-lm does not run these models."""
+        text = text_settings(settings := copy.deepcopy(settings))
+        if text is settings:  # mlx-vlm has no `qwen4_exp_text`, and this is the same graph.
+            text["model_type"] = self.model_type.replace("_exp", "_moe") + "_text"
+        text.setdefault("model_type", f"{self.model_type}_text")
+        settings["tie_word_embeddings"] = text["tie_word_embeddings"] = config.tied_embeddings
+        rope = rope_for_mlx_lm(rope_settings(text, partial_rotary_factor=1.0), config.rope)
+        text["rope_parameters"] = {"mrope_section": [11, 11, 10]} | rope
+        text.pop("rope_scaling", None)
+        text["output_gate_type"] = text.get("output_gate_type") or "silu"
+        if rows := [layer.ngram.rows for layer in config.layers if layer.ngram]:
+            text["split_ngram_parts"] = min(count(text, "split_ngram_parts", 128), *rows)
         return settings
 
     def _mlp(self, text: Settings, index: int) -> MlpConfig | MoeConfig:
@@ -188,8 +204,9 @@ def _mixer_tensors(config: ModelConfig, writes: bool) -> Table:
 
 def _mixer(builder: Builder, name: str) -> MixStreams:
     streams, inject = builder.config.residual_shape[0], None
-    if (writes := f"{name}.block_inject_weight.weight") in builder.weights:
-        inject = builder.vector(writes, builder.dtype)
+    if f"{name}.block_inject_weight.weight" in builder.weights:
+        inject = builder.matrix(f"{name}.block_inject_weight").dense().astype(builder.dtype)
+        builder.pending.append(inject)
     down, up = (builder.linear(f"{name}.input_mix_weight_{x}") for x in ("down", "up"))
     gain = builder.vector(f"{name}.hc_norm.weight")
     weights = MixerWeights(streams, gain, builder.config.norm_eps, down, up, inject)
