@@ -94,7 +94,9 @@ def verify(source: Source, options: LoadOptions) -> Iterator[Finding]:
             yield Finding("drafter", f"none measured, because {plan.no_mtp or 'it has none'}")
     if any(spec.zero_centred for spec in plan.checkpoint.weights.table.values()):
         yield _norms(source, options, probe, probe.loss(ours))
-    if plan.offload:
+    if plan.checkpoint.config.streams:
+        yield Finding("mlx-lm", "not compared, because it does not have this architecture")
+    elif plan.offload:
         yield Finding("mlx-lm", "not compared, because it needs the whole model in memory")
     else:
         yield _comparison(source, their_type, probe, ours)

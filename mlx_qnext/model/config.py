@@ -132,7 +132,8 @@ class NgramConfig:
         return math.prod(self.streams)
 
     def activations(self, hidden: int) -> int:
-        return self.heads * self.dim + 12 * math.prod(self.streams)  # Most are float32.
+        """Half of them, because only one of the two layers in flight has an n-gram embedding."""
+        return self.heads * self.dim + 6 * math.prod(self.streams)
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,12 @@ def test_a_random_adapter_equals_its_merged_model(tiny_folder, tmp_path, name, k
     assert_close(logits(baked, None, [tiny.TOKENS[:6]]), expected[:6])
 
 
+def test_an_adapter_reaches_the_stream_mixers_the_indexer_and_the_n_grams(tiny_folder, tmp_path):
+    adapter, merged = random_adapter("flash_next", tmp_path, bool)
+    engine = qn.load(tiny_folder("flash_next"), adapter=adapter)
+    assert_close(run(engine.model)[0], run(build(merged))[0])
+
+
 def test_mlx_lms_adapter_on_interleaved_projections(tiny_folder, tmp_path):
     base = qn.convert(tiny_folder("next"), tmp_path / "base", 4)
     factors = {}

@@ -111,6 +111,23 @@ def test_replies_and_snapshots_are_those_of_plain_decoding(plain, tmp_path, monk
     chance = random.Random(seed)
     engine = speculating(DRAFTERS[seed % len(DRAFTERS)], tmp_path, chance)
     asked = [question(chance) for _ in range(chance.randint(1, 5))]
+    check_traffic(engine, plain, asked, chance, monkeypatch)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
+def test_so_are_those_of_flash_next(tiny_folder, tmp_path, monkeypatch, drafter):
+    chance, folder = random.Random(drafter), tiny_folder("flash_next")
+    draft = None if drafter == "mtp" else drafters.write_for_tiny(tmp_path, drafter)
+    engine = qn.load(folder, draft=draft, prefill_chunk=19)
+    engine.speculator.policy = AnyChoice(chance)
+    # With only two tokens to sample from, some drafts are right.
+    options = {"max_tokens": 18, "top_logprobs": 2, "logit_bias": {5: 100, 6: 100}}
+    asked = [([user("Why?" * n)], options | {"temperature": 1, "seed": n}) for n in (3, 1, 3, 6)]
+    check_traffic(engine, qn.load(folder, speculate=False), asked, chance, monkeypatch)
+
+
+def check_traffic(engine, plain, asked, chance, monkeypatch):
     requests = [engine.chat_request(messages, **options) for messages, options in asked]
     streams = run_with_mishaps(engine, requests, chance, monkeypatch)
     assert not engine.scheduler.batch_failures

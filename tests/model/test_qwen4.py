@@ -9,6 +9,7 @@ import pytest
 
 import mlx_qnext as qn
 from mlx_qnext.checkpoint.architectures import architecture_of
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 from mlx_qnext.model.ngram import NgramHash
@@ -20,6 +21,7 @@ from tests.support import (
     build,
     chat_like_cold,
     drafters,
+    every_kind_of_pass,
     forward,
     run,
     spied,
@@ -28,6 +30,7 @@ from tests.support import (
     tiny,
     user,
 )
+from tests.support.kernel_cases import RUNNER, needs_runner
 from tests.support.tiny import TOKENS
 
 NAME = "flash_next"
@@ -109,6 +112,23 @@ def test_the_block_keys_survive_a_buffers_growth(engine):
     assert_close(logits[-8:], engine.model.logits(roomy[0, -8:]))
 
 
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_sixteen_bit_activations_stay_so(folder, dtype):
+    model = build(folder, dtype=dtype)
+    logits, cache = run(model, every_kind_of_pass())
+    declared = {name: entry.dtype for name, entry in model.stack.layout.items()}
+    assert logits.dtype == dtype and all(x.dtype == declared[n] for n, x in cache.fixed.items())
+    # The median, because rounding may choose another expert or block.
+    assert mx.median(mx.abs(logits - mx.array(EXPECTED))) < 8 * mx.finfo(dtype).eps
+
+
+def test_a_sparse_prefills_temporaries_are_within_the_estimate(engine):
+    needs, before = engine.memory.footprint, mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(engine.forward(range(128)).logits)
+    assert mx.get_peak_memory() - before < needs.peak(128, 128) - needs.weights
+
+
 def test_a_prefill_reads_the_next_chunks_rows_ahead(folder, monkeypatch):
     engine, asked, ahead = qn.load(folder, prefill_chunk=7, speculate=False), [], []
     read, prefetch = NgramTable.__call__, NgramTable.prefetch
@@ -171,6 +191,26 @@ def test_later_drafts_in_a_tail_are_the_same_until_they_would_close_a_block(engi
     monkeypatch.setattr("mlx_qnext.model.mtp._LONG_CONTEXT", 9)
     mtp.draft(mx.array([5]), cache, 4, None)
     assert_close(mx.concatenate(outputs[4:]), mx.concatenate(outputs[:4]))
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("way", [pytest.param("kernels", marks=needs_runner), "compiled"])
+def test_an_engine_drafts_the_same_in_the_ways_of_a_gpu(folder, monkeypatch, way):
+    """Only there does loading check the kernels, and are the model and its head compiled."""
+    options = {"temperature": 0.3, "seed": 1, "max_tokens": 14, "logit_bias": {5: 100, 6: 100}}
+
+    def reply():
+        engine = qn.load(folder, speculate=1)
+        engine.speculator.drafters = lambda x, every=engine.speculator.drafters: every(x)[1:]
+        return engine.generate(TOKENS[:9], logprobs=True, **options), engine.speculator.mtp
+
+    expected, _ = reply()
+    kernels = Kernels(RUNNER) if way == "kernels" else Kernels(None, compiles=True)
+    monkeypatch.setattr("mlx_qnext.engine.loading.make_kernels", lambda _: kernels)
+    ours, head = reply()
+    assert head.stack.compiled_shapes or (kernels.verified and not kernels.fallbacks)
+    assert_close(*([entry.logprob for entry in x.logprobs] for x in (ours, expected)))
+    assert ours.usage.accepted_tokens == expected.usage.accepted_tokens > 0
 
 
 def test_a_block_drafter_reads_the_mean_of_the_streams(folder, tmp_path):
