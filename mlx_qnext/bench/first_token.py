@@ -93,7 +93,8 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
         prompt = engine.chat_request(_asking(images[0])).prompt
     ids = mx.array([[settings["image_token_id"] if token < 0 else token for token in prompt]])
     size = settings["vision_config"]["patch_size"]
-    processor = Qwen3VLImageProcessor(patch_size=size, min_pixels=1, max_pixels=2**24)
+    area = sum(token < 0 for token in prompt) * (2 * size) ** 2  # As we have scaled the image.
+    processor = Qwen3VLImageProcessor(patch_size=size, min_pixels=area, max_pixels=area)
     model = load_in_mlx_vlm(folder, is_shape)
     with its_recurrence_kernel():
         return {"picture_tokens": len(prompt), "picture": ours, "picture_baseline": wait(theirs)}

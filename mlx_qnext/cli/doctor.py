@@ -14,7 +14,7 @@ from mlx_qnext.bench.shapes import SHAPES, random_source
 from mlx_qnext.bench.verify import verify
 from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.source import Source
-from mlx_qnext.cli.options import MODEL_HELP
+from mlx_qnext.cli.options import model_argument
 from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import write
 from mlx_qnext.engine.engine import DirectEngine
@@ -56,7 +56,7 @@ SPARSE_PROBE: dict[str, Any] = SHAPES["Flash-Next"] | {
 
 
 def doctor(
-    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    model: Annotated[str | None, model_argument()] = None,
     verifies: Annotated[
         bool, typer.Option("--verify", help="Run MODEL, and judge whether it is read correctly.")
     ] = False,
