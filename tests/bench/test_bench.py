@@ -85,7 +85,7 @@ def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(monkeypatch, 
     options = LoadOptions(dtype="float32", speculate=False)
     ours = build(open_model(shapes.random_source(shape), options)).runner.model
     expected = theirs.language_model(mx.array([tokens := [*range(5, 25)]])).logits[0]
-    assert_close(run(ours, [tokens])[0], expected, 1e-2)
+    assert_close(run(ours, [tokens])[0], expected)
 
 
 def test_views_and_finished_work_are_not_launches():
