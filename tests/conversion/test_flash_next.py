@@ -13,8 +13,7 @@ from mlx_qnext.checkpoint.folder import open_checkpoint
 from mlx_qnext.checkpoint.mtp import separate_mtp, stored_mtp
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.conversion import writer
-from tests.offload.test_expert_cache import offloaded
-from tests.support import assert_close, open_tensors, prefill_then_steps, run, tiny
+from tests.support import assert_close, open_tensors, tiny
 from tests.support.converted import TOKENS, assert_same_tensors, our_logits
 from tests.support.hub import sharded_files
 
@@ -186,13 +185,6 @@ def test_a_release_is_streamed_and_a_pack_is_not(tiny_folder, mock_hub, tmp_path
     out = qn.convert("Some/Qwen", tmp_path / "out", stream=True)
     assert len(mock_hub.downloads()) == 4
     assert_same_tensors(open_tensors(out), open_tensors(qn.convert(release, tmp_path / "whole")))
-
-
-def test_experts_and_the_table_are_read_from_disk_together(tiny_folder, tmp_path):
-    out = qn.convert(tiny_folder("flash_next"), tmp_path / "out")
-    engine = offloaded(out)
-    assert_close(run(engine.model, prefill_then_steps(TOKENS, 10))[0], our_logits(out))
-    assert engine.experts.traffic.prefetched_used
 
 
 def test_calibration_is_refused(tiny_folder, tmp_path):

@@ -283,6 +283,12 @@ def test_compiled_steps_give_the_resident_logits(converted, memory_kind):
     assert (1, 1, False) in engine.model.stack.compiled_shapes
 
 
+def test_experts_and_an_ngram_table_are_read_from_disk_together(converted):
+    engine, resident = offloaded(folder := converted("flash_next")), qn.load(folder)
+    assert_close(run(engine.model)[0], run(resident.model)[0])
+    assert engine.experts.traffic.prefetched_used
+
+
 def test_layers_and_matrices_of_different_widths(converted, tmp_path):
     folder = shutil.copytree(converted(), tmp_path / "model")
     (file,), (wider,) = (x.glob("model*.safetensors") for x in (folder, converted(bits=8)))
