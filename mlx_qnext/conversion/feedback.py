@@ -5,6 +5,9 @@ A row's errors `e` cost `e H e'` in the output, where H holds the inputs' second
 Going from the last column to the first, each term has one unknown, so it is made as small as the
 grid allows. This form needs one Cholesky factorization and no inverse of H.
 
+Earlier matrices' rounding has already moved the output by `d`. That adds `2 e g'` to the cost, with
+`g = d' x` summed over the inputs, and so shifts each term by `u[k]`, where `L D u' = g'`.
+
 Every array has a leading axis for a stack of G matrices. G may be 1, and then it broadcasts.
 """
 
@@ -30,6 +33,9 @@ _DAMPING = 0.01
 class Feedback:
     order: mx.array  # [G, K]: the columns, from the least important to the most.
     panels: list[mx.array]  # L - I in that order: [G, K - start, _PANEL] from each diagonal square.
+    corners: list[
+        tuple[mx.array, mx.array]
+    ]  # Each square's inverse in L, and `trust / D` [G, P, 1].
 
     @classmethod
     def of(cls, products: mx.array, tokens: mx.array) -> "Feedback":
@@ -45,6 +51,7 @@ class Feedback:
         unit = mx.where(mean > 0, mean, 1)
         trust = (_TRUST * tokens / (tokens + width))[:, None, None]
         factors: list[mx.array] = []
+        corners = []
         for start in range(0, width, _PANEL):
             size = min(_PANEL, width - start)
             panel = products[stack, order[:, start:, None], order[:, None, start : start + size]]
@@ -54,20 +61,30 @@ class Feedback:
                 below = earlier[:, start - width :]
                 panel = mx.addmm(panel, below, below[:, :size].swapaxes(1, 2), alpha=-1)
             corner = mx.linalg.cholesky(panel[:, :size], stream=mx.cpu)
-            factors.append(panel @ mx.linalg.tri_inv(corner, stream=mx.cpu).swapaxes(1, 2))
-            mx.eval(factors[-1])
+            inverse = mx.linalg.tri_inv(corner, stream=mx.cpu)
+            roots = corner.diagonal(axis1=1, axis2=2)[..., None]
+            factors.append(panel @ inverse.swapaxes(1, 2))
+            corners.append((roots * inverse, trust / unit / mx.square(roots)))
+            mx.eval(factors[-1], corners[-1])
         for n, factor in enumerate(factors):
             factors[n] = mx.tril(factor / factor.diagonal(axis1=1, axis2=2)[:, None], -1)
             mx.eval(factors[n])
-        return cls(order, factors)
+        return cls(order, factors, corners)
 
     def round(
-        self, weights: mx.array, scales: mx.array, biases: mx.array, quant: QuantConfig
+        self,
+        weights: mx.array,
+        scales: mx.array,
+        biases: mx.array,
+        quant: QuantConfig,
+        drift: mx.array | None = None,
     ) -> mx.array:
         """weights [G, R, K], and each group's scale and bias -> packed codes, as `mx.quantize`'s.
 
         The scales and biases are fixed beforehand, so the order need not keep a group together.
+        `drift` [G, K, R] is `g'`, which is trusted as far as the correlations are.
         """
+        shifts = [] if drift is None else self._shifts(drift)
         count, height, width = weights.shape
         stack, groups = mx.arange(count)[:, None], self.order // quant["group_size"]
         # Columns become rows, so that taking one is a view and launches nothing.
@@ -80,6 +97,7 @@ class Feedback:
             exact = columns[stack, self.order[:, span]].astype(mx.float32)
             grid = [x[stack, groups[:, span]].astype(mx.float32) for x in grids]
             wanted = exact + panel[:, size:].swapaxes(1, 2) @ errors if codes else exact
+            wanted = wanted + shifts.pop() if shifts else wanted
             found = []
             for first in reversed(range(0, size, _BLOCK)):
                 block = slice(first, first + _BLOCK)
@@ -94,6 +112,17 @@ class Feedback:
             mx.eval(errors)
         in_place = mx.concatenate(codes[::-1], axis=1)[stack, mx.argsort(self.order, axis=1)]
         return pack(in_place.swapaxes(1, 2), quant["bits"]).reshape(count, height, -1)
+
+    def _shifts(self, drift: mx.array) -> list[mx.array]:
+        """-> `u'` [G, P, R] for each panel, by forward substitution."""
+        left, shifts = mx.take_along_axis(drift, self.order[..., None], axis=1), []
+        for panel, (inverse, weight) in zip(self.panels, self.corners, strict=True):
+            size = panel.shape[2]
+            solved = inverse @ left[:, :size]
+            left = left[:, size:] - panel[:, size:] @ solved
+            shifts.append(solved * weight)
+            mx.eval(left, shifts[-1])
+        return shifts
 
 
 def _round_block(

@@ -19,7 +19,7 @@ from mlx_qnext.checkpoint.weights import Weight
 from mlx_qnext.conversion import calibration
 from mlx_qnext.conversion.calibration import mlx_lm, native, rounding
 from mlx_qnext.conversion.calibration.moments import PRIOR_TOKENS
-from mlx_qnext.conversion.calibration.rounding import Inputs, round_matrix
+from mlx_qnext.conversion.calibration.rounding import Inputs, Original, round_matrix
 from mlx_qnext.conversion.fitting import fit
 from mlx_qnext.conversion.plan import Entry
 from mlx_qnext.kernels.dispatch import Kernels
@@ -123,6 +123,32 @@ def test_inputs_are_those_of_the_rounded_model_in_mlx_lm(
     for key, calls in expected.items():
         ours = as_numpy(seen[key].importance).squeeze()
         np.testing.assert_allclose(ours, mean_squares(calls), 5e-3, err_msg=key)
+
+
+@pytest.mark.parametrize("name", ["dense", "llama_biased"])
+@pytest.mark.thinned(2)
+def test_rounding_aims_at_the_unrounded_model(name, tiny_folder, calibrate, monkeypatch):
+    folder, originals = tiny_folder(name), {}
+    watch_calibration(monkeypatch, originals)
+    calibrate(folder)
+    expected = inputs_in_mlx_lm(folder, windows_of(folder), monkeypatch)
+    for key in (key for key in expected if "layers." in key):
+        rows = np.concatenate([rows for rows, _, _ in expected[key]])
+        np.testing.assert_allclose(as_numpy(originals[key].rows), rows, atol=2e-3, err_msg=key)
+
+
+def test_a_lead_in_the_residual_is_made_up_for(monkeypatch):
+    monkeypatch.setattr(rounding, "_PIECE", 8 * 64)
+    random = np.random.RandomState(0)
+    weights, rows = random.randn(16, 64), correlated(random, 2000, 64)
+    lead = rows @ random.randn(64, 16) * 0.2
+    original = Original(mx.array(rows), mx.array(lead))
+    arguments = entry_of(mx.array(weights)), Inputs([mx.array(rows)])
+    aimed, plain = (
+        np.square(rows @ (decoded(round_matrix(*arguments, x), FOUR_BITS) - weights).T - lead).sum()
+        for x in (original, None)
+    )
+    assert aimed < 0.4 * plain
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mixtral"])

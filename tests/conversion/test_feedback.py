@@ -27,12 +27,12 @@ def textbook(weights, inputs, scales, biases, quant):
     return rounded
 
 
-def with_feedback(weights, inputs, quant):
+def with_feedback(weights, inputs, quant, drift=None):
     """weights [G, R, K] and a list of G or 1 inputs -> the decoded result, and the plain parts."""
     _, scales, biases = plain = mx.quantize(weights, **quant)
     products = mx.array(np.array([x.T @ x for x in inputs]))
     found = Feedback.of(products, mx.array([float(len(x)) for x in inputs]))
-    packed = found.round(weights, scales, biases, quant)
+    packed = found.round(weights, scales, biases, quant, drift)
     assert (packed.shape, packed.dtype) == (plain[0].shape, plain[0].dtype)
     return decoded((packed, scales, biases), quant), plain
 
@@ -58,6 +58,22 @@ def test_it_rounds_as_the_textbook_does(bits, group_size, width, tokens, dtype, 
         expected = textbook(as_numpy(weights[n]), inputs[n % len(inputs)], scales, biases, quant)
         # A near tie may go the other way in float32, and the rest of its row then differs.
         assert np.isclose(ours[n], expected, atol=1e-6).all(axis=1).mean() >= 0.9
+
+
+def test_drift_moves_the_aim_to_the_least_squares_fit_of_the_wanted_output(monkeypatch):
+    monkeypatch.setattr(feedback, "_PANEL", 96)
+    random, (tokens, width) = np.random.RandomState(0), (900, 256)
+    weights, inputs = random.randn(20, width), correlated(random, tokens, width)
+    drift = inputs.T @ inputs @ random.randn(width, 20) * 0.1
+    ours, (_, *grid) = with_feedback(
+        mx.array(weights[None]), [inputs], FOUR_BITS, mx.array(drift[None])
+    )
+    trust, moments = 0.75 * tokens / (tokens + width), inputs.T @ inputs
+    shrunk = moments * trust
+    np.fill_diagonal(shrunk, np.diag(moments) + 0.01 * np.diag(moments).mean())
+    aim = weights + np.linalg.solve(shrunk, trust * drift).T
+    expected = textbook(aim, inputs, *(as_numpy(x[0]) for x in grid), FOUR_BITS)
+    assert np.isclose(ours[0], expected, atol=1e-5).all(axis=1).mean() >= 0.9
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(4000, 0.7), (100, 1.0)])

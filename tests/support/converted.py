@@ -60,13 +60,15 @@ def correlated(random, count, width):
     return (shared + random.randn(count, width)) * random.lognormal(0, 0.5, width)
 
 
-def watch_calibration(monkeypatch):
-    """-> a dict that gets the inputs for which each matrix is rounded, by its name."""
+def watch_calibration(monkeypatch, originals=None):
+    """-> a dict that gets each rounded matrix's inputs, by its name. So does `originals`."""
     seen, round_matrix = {}, native.round_matrix
 
-    def watched(entry, inputs):
+    def watched(entry, inputs, original):
         seen[entry.name] = inputs
-        return round_matrix(entry, inputs)
+        if originals is not None:
+            originals[entry.name] = original
+        return round_matrix(entry, inputs, original)
 
     monkeypatch.setattr(native, "round_matrix", watched)
     return seen

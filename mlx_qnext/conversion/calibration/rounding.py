@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -16,6 +17,13 @@ LEAST_TOKENS, LEAST_TOKENS_PER_COLUMN = 64, 1 / 4
 # Weights at a time. Each piece repeats the column loop's launches, and this holds the 27B's widest.
 _PIECE = 3 * 2**25
 _CHUNK = 2048  # Tokens at a time in float32.
+
+
+class Original(NamedTuple):
+    """What the unrounded model has at the same place, for the same N tokens."""
+
+    rows: mx.array  # [N, K]: the matrix's input.
+    lead: mx.array | None  # [N, R]: its residual less ours, if the output is added to that.
 
 
 class Inputs:
@@ -34,6 +42,19 @@ class Inputs:
         is_ample = evidence >= LEAST_TOKENS_PER_COLUMN * self.width
         self.is_enough = is_ample & (self._tokens >= LEAST_TOKENS)  # [G]
 
+    def drift(self, original: Original, weights: mx.array, start: int) -> mx.array:
+        """weights [R, K], from row `start` on -> [K, R]: the inputs times what the output lacks."""
+        (rows,), matrix, total = self._rows, weights.astype(mx.float32).T, mx.array(0.0)
+        for first in range(0, len(rows), _CHUNK):
+            some = slice(first, first + _CHUNK)
+            ours = rows[some].astype(mx.float32)
+            lacking = (original.rows[some] - ours) @ matrix
+            if original.lead is not None:
+                lacking = lacking + original.lead[some, start : start + len(weights)]
+            total = total + ours.T @ lacking
+            mx.eval(total)
+        return total
+
     def feedback(self, some: slice) -> Feedback:
         if self._pooled or len(self._rows) == 1:
             return self._shared
@@ -45,7 +66,7 @@ class Inputs:
         return Feedback.of(products[None], self._tokens.sum(keepdims=True) / (self._pooled or 1))
 
 
-def round_matrix(entry: Entry, inputs: Inputs) -> list[mx.array]:
+def round_matrix(entry: Entry, inputs: Inputs, original: Original | None = None) -> list[mx.array]:
     """-> the entry's outputs, evaluated. Its weights are read a piece at a time."""
     count, (height, width) = len(inputs.importance), entry.shape[-2:]
     if count == 1:
@@ -55,14 +76,16 @@ def round_matrix(entry: Entry, inputs: Inputs) -> list[mx.array]:
         step = max(_PIECE // (max(height, width) * width), 1)
         stacks = [slice(n, min(n + step, count)) for n in range(0, count, step)]
         parts = [(some, some.start * height, some.stop * height) for some in stacks]
-    pieces = [_round_rows(entry, inputs, *part) for part in parts]
+    pieces = [_round_rows(entry, inputs, original, *part) for part in parts]
     stacked = (mx.concatenate(list(x)) for x in zip(*pieces, strict=True))
     outputs = [x.reshape(*entry.shape[:-1], -1) for x in stacked]
     mx.eval(outputs)
     return outputs
 
 
-def _round_rows(entry: Entry, inputs: Inputs, some: slice, start: int, stop: int) -> list[mx.array]:
+def _round_rows(
+    entry: Entry, inputs: Inputs, original: Original | None, some: slice, start: int, stop: int
+) -> list[mx.array]:
     """The packed codes, scales and biases of these rows, which belong to `some` experts."""
     assert entry.quant
     rows = entry.source.rows(start, stop).dense().astype(entry.dtype)
@@ -73,7 +96,8 @@ def _round_rows(entry: Entry, inputs: Inputs, some: slice, start: int, stop: int
     packed, scales, biases = fit(rows, importance, entry.quant, entry.dtype)
     if (is_enough := inputs.is_enough[some]).any():
         plain, *grid = (x.reshape(*weights.shape[:2], -1) for x in (packed, scales, biases))
-        better = inputs.feedback(some).round(weights, grid[0], grid[1], entry.quant)
+        drift = None if original is None else inputs.drift(original, rows, start)[None]
+        better = inputs.feedback(some).round(weights, grid[0], grid[1], entry.quant, drift)
         packed = mx.where(is_enough[:, None, None], better, plain).flatten(0, 1)
         mx.eval(packed)
     return [packed, scales, biases]
