@@ -21,7 +21,7 @@ Part = str | Json  # Text, or the content part of an image or a video.
 
 PHOTO_PIXELS = 2**21  # 2,048 tokens.
 LARGEST_TEXT = 32_000_000  # Bytes: several times the longest context.
-LARGEST_COPY = 32_000_000  # Bytes of an image. The chat's file is written again after every turn.
+LARGEST_COPY = 32_000_000  # Bytes of an image that a chat keeps its own copy of.
 IMAGES = "jpe?g|jfif|png|hei[cf]|hif|webp|avif|gif|tiff?|bmp"
 VIDEOS = "mp4|m4v|mov|webm|mkv|avi|mpe?g|wmv|flv|3gp|ogv|m2ts"
 _BLOCK = 2**16  # Characters that are tokenized at a time, and bytes that are checked for text.

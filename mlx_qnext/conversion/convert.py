@@ -25,7 +25,7 @@ from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import PathLike, checked_dtype
 from mlx_qnext.errors import QNextError, explaining_watchdog
 from mlx_qnext.util.files import flush_to_disk, read_user_text, user_path
-from mlx_qnext.util.numbers import parse_size, shortfall_texts, size_text
+from mlx_qnext.util.numbers import parse_size, refuse_arrays, shortfall_texts, size_text
 from mlx_qnext.version import __version__
 
 Progress = Callable[[int, int], None]
@@ -61,6 +61,7 @@ def convert(
     `progress` is called with the work done and its total: of calibration, then of writing.
     `adapter` is a LoRA adapter to merge in.
     """
+    refuse_arrays(locals())
     wanted = requested_recipe(bits, group_size, mode, recipe)
     if progress and not callable(progress):
         raise QNextError(f"progress cannot be {progress!r}. Pass a function of two numbers.")

@@ -147,7 +147,16 @@ class DiskCache:
         self._unsaved.clear()
         self._steps.clear()
         self._latest = None
-        self.writer.submit(lambda: self.store.remove(self.store.names(self._model)))
+        self._list_files()
+        self._delete(self._names)
+
+    def discard(self, tokens: bytes) -> None:
+        """Delete the files for prefixes of `tokens`."""
+        self._list_files()
+        self._delete([name for _, name in self._along(tokens, "")])
+
+    def _delete(self, names: Iterable[str]) -> None:
+        self.writer.submit(partial(self.store.remove, names))  # After any that are still queued.
         self.writer.wait()
         self._list_files()
 

@@ -45,6 +45,7 @@ from mlx_qnext.model.interface import Cache, LanguageModel
 from mlx_qnext.text.constraints.mask import GrammarCompiler, allowed_tools
 from mlx_qnext.text.messages import as_messages, plain_copy, plain_format, plain_tools
 from mlx_qnext.text.parsing.reply import ReplyParser
+from mlx_qnext.util.numbers import refuse_arrays
 
 Messages = Items[Mapping[str, Any]] | str  # A string is one message from the user.
 
@@ -218,10 +219,10 @@ class DirectEngine:
                 for entry in chunk_logprobs(model, hidden_states, ids, chunk, top=0)
             ]
 
-    def clear_snapshots(self) -> None:
-        """Empty this model's prefix cache, on disk too, so that the next prompt runs whole."""
+    def clear_snapshots(self, *, on_disk: bool = True) -> None:
+        """Empty this model's prefix cache, `on_disk` too, so that the next prompt runs whole."""
         with self._locked():
-            if self.scheduler.disk:
+            if on_disk and self.scheduler.disk:
                 self.scheduler.disk.clear()
             self.scheduler.prefix_cache.clear()
             self._inputs.template.token_cache.clear()
@@ -314,6 +315,7 @@ class DirectEngine:
     def _split(self, options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
         """The template's options, and the reply's."""
         self.scheduler.require_open()
+        refuse_arrays(options)
         template = {n: options[n] for n in TEMPLATE_OPTIONS if options.get(n) is not None}
         if "tools" in template:
             template["tools"] = plain_tools(template["tools"])

@@ -21,12 +21,14 @@ from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.text.messages import is_type
 from mlx_qnext.text.template import REASONING_EFFORTS
 from mlx_qnext.util.files import user_path
-from mlx_qnext.util.numbers import checked_number, parse_size
+from mlx_qnext.util.numbers import checked_number, parse_size, refuse_arrays
 
 DEFAULT_CHUNK = 2048
 DTYPES = {"bfloat16": mx.bfloat16, "float16": mx.float16, "float32": mx.float32}
 _ALIASES = {"max_completion_tokens": "max_tokens"}
 _ANY = math.inf
+# Whoever types one of these does not mean a folder of that name.
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "0", "1")
 
 PathLike = str | os.PathLike[str]
 Result = TypeVar("Result")
@@ -98,6 +100,7 @@ class ModelOptions:
     wire_memory: bool | str = option(True, bool, "Keep the weights resident on a Mac.")
 
     def __post_init__(self) -> None:
+        refuse_arrays(vars(self))
         if isinstance(self.dtype, mx.Dtype):
             object.__setattr__(self, "dtype", type_name(self.dtype))
         checked_dtype(self.dtype)
@@ -127,7 +130,7 @@ class LoadOptions(ModelOptions):
         None, str, "A folder or name with a DFlash, DFlash 2 or DSpark drafter, or off."
     )
     prompt_cache: PathLike | None = option(
-        None, str, "A folder in which prompts outlast a restart, or off."
+        None, str, "A folder in which prompts outlast a restart, or off.", metavar="DIR|off"
     )
     prompt_cache_size: int | str = option("10GB", str, "The most that this folder may hold.")
 
@@ -136,7 +139,8 @@ class LoadOptions(ModelOptions):
         parse_size("prompt_cache_size", self.prompt_cache_size)
         folder = self.prompt_cache
         is_path = isinstance(folder, str | os.PathLike) and folder != "" and "\0" not in str(folder)
-        if folder is not None and not is_path:
+        is_switch = isinstance(folder, str) and folder != "off" and folder.lower() in _SWITCHES
+        if is_switch or (folder is not None and not is_path):
             raise QNextError(f"prompt_cache must be a folder or 'off', not {folder!r}.")
         if self.prompt_folder and os.path.isfile(self.prompt_folder):  # noqa: PTH113
             raise QNextError(f"prompt_cache names the file {folder}. Name a folder, or 'off'.")

@@ -12,7 +12,7 @@ from mlx_qnext.text.messages import take_media
 from mlx_qnext.text.template import ChatTemplate
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.text.turns import TurnFinder
-from mlx_qnext.util.numbers import checked_number
+from mlx_qnext.util.numbers import checked_number, plain_numbers
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             self.tokenizer.check_length(prompt, self.context_length)
             prompt = self.tokenizer.encode_prompt(prompt) if prompt else []
-        elif hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
+        prompt = plain_numbers(prompt)
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise QNextError(
                 f"A prompt is text or a list of token IDs, not {type(prompt).__name__}."
@@ -104,17 +103,12 @@ class InputProcessor:
         ids = [
             token
             if type(token) is int and 0 <= token <= last
-            else checked_number("A token ID", _plain(token), True, 0, last)
+            else checked_number("A token ID", plain_numbers(token), True, 0, last)
             for token in tokens
         ]
         if not ids:
             raise QNextError("The prompt is empty. Give some text, or at least one token.")
         return ids
-
-
-def _plain(token: Any) -> Any:
-    """Python's number for one of MLX's or NumPy's, such as `mx.argmax` gives."""
-    return token.tolist() if hasattr(token, "tolist") else token
 
 
 def _no_tower(kind: str) -> QNextError:

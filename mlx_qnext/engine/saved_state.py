@@ -65,7 +65,9 @@ class StateStore:
         """What `write` kept. The prefix cache makes way, so that both fit in `room` bytes."""
         _, file = session_files(path)
         try:
-            size, tree = file.stat().st_size, read_tree(file)
+            if (size := file.stat().st_size) > room:
+                raise UnusableState("does not fit in the memory for it")
+            tree = read_tree(file)
         except FileNotFoundError:
             raise UnusableState("is missing") from None
         except OSError as error:
@@ -77,8 +79,6 @@ class StateStore:
         tokens, older = tree["tokens"].tolist(), self.format_1_identity if version == 1 else None
         if tree["identity"] != (older() if older else self._identity(tokens)):
             raise UnusableState("is from another model, adapter, quantization, dtype or kv_bits")
-        if size > room:
-            raise UnusableState("does not fit in the memory for it")
         prefix_cache.evict(room - size)
         tree = upgrade(tree, runner) if version == 1 else tree
         caches: Any = runner.model.import_caches(tree["caches"]) if tree["caches"] else []

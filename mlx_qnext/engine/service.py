@@ -10,9 +10,10 @@ import mlx.core as mx
 
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.outputs import Reply
+from mlx_qnext.engine.prefix_cache import pack
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.sequence import Deliver, Progress, Sequence
-from mlx_qnext.errors import ModelError, QNextError, first_line
+from mlx_qnext.errors import ModelError, NotANumberError, QNextError, first_line
 from mlx_qnext.util.numbers import checked_number
 
 _STALL_SECONDS = 300  # No step takes this long, even one that compiles its kernels.
@@ -52,6 +53,7 @@ class Service:
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._open: list[Sequence] = []
         self._closed = self._suspect = self._tainted = False
+        self._not_a_number: list[Sequence] = []  # Those that have failed so since the last probe.
         self._fault: str | None = None
         self._busy_since: float | None = None
         self._snapshot_bytes = self._active_bytes = 0
@@ -68,6 +70,8 @@ class Service:
         """The callbacks run on the engine's thread. `deliver` gets each piece, or one error."""
 
         def watched(item: Reply | Exception) -> None:
+            if isinstance(item, NotANumberError):
+                self._not_a_number.append(request)
             if isinstance(item, Exception):
                 self._tainted |= isinstance(item, ModelError) or not isinstance(item, QNextError)
                 self._suspect = True
@@ -147,7 +151,8 @@ class Service:
             worked = scheduler.step()
         if self._suspect:
             tainted, self._suspect, self._tainted = self._tainted, False, False
-            self._fault = _probe(engine, tainted)
+            not_a_number, self._not_a_number = self._not_a_number, []
+            self._fault = _probe(engine, tainted, not_a_number)
         if not worked or len(scheduler.running) != before:
             with self._lock:
                 self._forget_ended()
@@ -156,11 +161,19 @@ class Service:
         return worked
 
 
-def _probe(engine: DirectEngine, tainted: bool) -> str | None:
-    """After a failure: whether one token still runs. If `tainted`, the prefix cache is dropped."""
+def _probe(engine: DirectEngine, tainted: bool, not_a_number: list[Sequence]) -> str | None:
+    """After a failure: whether one token still runs.
+
+    If `tainted`, the prefix cache in memory is dropped. The files on disk come from passes that
+    succeeded, so they stay, except those of the `not_a_number` prompts, which may hold the NaN.
+    """
     try:
         if tainted:
-            engine.clear_snapshots()
+            engine.clear_snapshots(on_disk=False)
+        with engine.scheduler.lock():
+            if disk := engine.scheduler.disk:
+                for request in not_a_number:
+                    disk.discard(pack(request.tokens))
         engine.forward([0])
     except Exception as error:
         return f"the model does not run ({first_line(error)})"

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_qnext.checkpoint.tensors import bytes_of, lay_out
+from mlx_qnext.checkpoint.tensors import READ_TYPES, bytes_of, lay_out
 from mlx_qnext.util.files import write_private
 
 _CHECKSUM_BYTES = 32
 _BLOCK = 2**24
+_LONGEST_HEADER = 100_000_000  # Bytes. MLX refuses one that reaches this.
 
 
 def write_tree(path: Path, tree: dict[str, Any]) -> None:
@@ -45,12 +47,30 @@ def read_tree(path: Path) -> dict[str, Any]:
             left -= len(block)
         if file.read() != digest.digest():
             raise ValueError("its checksum is wrong")
-    loaded: Any = mx.load(str(path), format="safetensors", return_metadata=True)
-    tensors, metadata = loaded
+    tensors, metadata = _load(path)
     return json.loads(
         metadata["tree"],
         object_hook=lambda item: tensors[item["tensor"]] if item.keys() == {"tensor"} else item,
     )
+
+
+def _load(path: Path) -> Any:
+    """-> the tensors and the metadata.
+
+    Format 1 kept a session's photos in the header, which could outgrow MLX's limit. Such a file's
+    tensors are read here, and are not lazy.
+    """
+    with path.open("rb") as file:
+        if (size := int.from_bytes(file.read(8), "little")) < _LONGEST_HEADER:
+            return mx.load(str(path), format="safetensors", return_metadata=True)
+        header, tensors = json.loads(file.read(size)), {}
+        metadata = header.pop("__metadata__")
+        for name, entry in header.items():
+            (start, stop), dtype = entry["data_offsets"], READ_TYPES[entry["dtype"]]
+            file.seek(8 + size + start)
+            data = np.fromfile(file, f"u{dtype.size}", (stop - start) // dtype.size)
+            tensors[name] = mx.array(data.reshape(entry["shape"])).view(dtype)
+        return tensors, metadata
 
 
 def _outline(value: Any, name: str, tensors: dict[str, mx.array]) -> Any:

@@ -44,14 +44,33 @@ def files_at(place: Path) -> tuple[Path, list[Path]]:
             f"No file was found for {place}. Hidden files, links and what .gitignore lists are "
             "left out, unless you name each one."
         )
+    _check_rules(folder, files)
     return folder, sorted(files)
+
+
+def _repository(folder: Path) -> Path | None:
+    return next((x for x in (folder, *folder.parents) if os.path.lexists(x / ".git")), None)
+
+
+def _check_rules(folder: Path, files: list[Path]) -> None:
+    """The walker stops reading rules at a line that is not UTF-8, without a word. git goes on."""
+    top = _repository(folder) or folder
+    for each in {parent for file in files for parent in file.parents}:
+        if each.is_relative_to(top) and os.path.isfile(rules := each / ".gitignore"):  # noqa: PTH113
+            try:
+                rules.read_bytes().decode()
+            except (OSError, UnicodeDecodeError):
+                raise QNextError(
+                    f"{rules} cannot be read as UTF-8, so the files that it lists would be "
+                    "attached. Save it as UTF-8."
+                ) from None
 
 
 def _walk(folder: Path, depth: int | None) -> Iterator[Path]:
     import rignore
 
     # As in git, the rules above the folder count only as far up as its repository goes.
-    in_repository = any(os.path.lexists(each / ".git") for each in (folder, *folder.parents))
+    in_repository = _repository(folder) is not None
     try:
         yield from rignore.walk(
             folder,

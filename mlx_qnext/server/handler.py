@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.sequence import Sequence
-from mlx_qnext.engine.service import BusyError
+from mlx_qnext.engine.service import BusyError, Service
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.server import body
 from mlx_qnext.server.errors import GONE, Failure, failure_of
@@ -33,7 +33,7 @@ from mlx_qnext.server.protocols.openai import Chat, Completions
 from mlx_qnext.server.protocols.responses import Responses
 from mlx_qnext.text.messages import Json
 
-ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
+ADAPTERS: dict[str, Callable[[Json, Served], Adapter]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
@@ -45,6 +45,9 @@ ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
 # engine, so the more requests are open, the less often each is written to.
 _PACE, _PACE_PER_REQUEST, _SLOWEST_PACE = 0.02, 0.008, 0.2
 _LARGE_BODY = 1 << 20  # Bytes.
+# Keep-alive intervals for which a stream waits for its model in silence. Once it has started, a
+# refusal can no longer have its own status.
+_LOAD_PATIENCE = 6
 _REPLY_ROOM = 8192  # Tokens. Other models are unloaded if they leave a reply less than this.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -68,6 +71,14 @@ class _Call:
 
     async def write(self, text: str, more: bool = True) -> None:
         await self.send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+    async def open_stream(self, adapter: Adapter) -> None:
+        """Start the response, unless it has started."""
+        if not self.streaming:
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self.send(start)
+            self.streaming = adapter
+            await self.write(encode(adapter.opening()))
 
 
 class Handler:
@@ -143,13 +154,15 @@ class Handler:
         try:
             parser = self._large_parser if len(raw) > _LARGE_BODY else self._workers
             fields = await asyncio.wrap_future(parser.submit(body.parse, raw, self._json_limits))
-            adapter, served = await self._route(call, fields)
-            self._ignored.note(call.http.scope["path"], adapter.body.model_extra or ())
-            if len(requests := adapter.requests) > (most := served.service.capacity):
+            route, model = call.http.scope["path"], self._pool.find(fields.get("model"))
+            adapter = await self._off_loop(ADAPTERS[route], fields, self._served(model))
+            service = await self._build(call, adapter, model)
+            self._ignored.note(route, adapter.body.model_extra or ())
+            if len(requests := adapter.requests) > (most := service.capacity):
                 raise QNextError(f"This server takes {most} prompts at once. Split the request.")
             for request in requests:
-                served.service.submit(request, outputs.open(), self._progress(call.label))
-            if adapter.body.stream and requests:
+                service.submit(request, outputs.open(), self._progress(call.label))
+            if adapter.streams:
                 return await self._stream(call, adapter)
             while outputs.unfinished:
                 await outputs.wait(None)
@@ -161,49 +174,60 @@ class Handler:
             for request in requests:
                 request.cancel()
 
-    async def _route(self, call: _Call, fields: Json) -> tuple[Adapter, Served]:
-        """Translate the request for its model. If other models leave too little room, they go."""
-        model = self._pool.find(fields.get("model"))
-        served = await self._lease(call, model)
+    async def _build(self, call: _Call, adapter: Adapter, model: PooledModel) -> Service:
+        """Make the adapter's requests. If other models leave them too little room, those go."""
+
+        def build(service: Service) -> None:
+            served = self._served(model)
+            builder = RequestBuilder(served, service.engine, self._decoders, call.cancelled)
+            adapter.build(builder)
+            if builder.left_out:
+                call.notes = [f"parts that could not be shown: {builder.left_out}"]
+
+        service = await self._lease(call, adapter, model)
+        was_crowded = self._pool.crowds(model, math.inf)  # The others may go during the build.
         try:
-            adapter = await self._off_loop(self._translate, call, fields, served)
+            await self._off_loop(build, service)
         except ContextError:
-            if not self._pool.crowds(model, math.inf):
+            if not (was_crowded or self._pool.crowds(model, math.inf)):
                 raise
         else:
             if not self._pool.crowds(model, max(map(_wanted_context, adapter.requests), default=0)):
-                return adapter, served
-        served = await self._lease(call, model, alone=True)
-        return await self._off_loop(self._translate, call, fields, served), served
+                return service
+        await self._off_loop(build, service := await self._lease(call, adapter, model, alone=True))
+        return service
 
-    async def _lease(self, call: _Call, model: PooledModel, alone: bool = False) -> Served:
+    async def _lease(
+        self, call: _Call, adapter: Adapter, model: PooledModel, alone: bool = False
+    ) -> Service:
         if call.lease:  # Holding it while waiting could block the model that is waited for.
             self._pool.release(call.lease)
         call.lease = lease = self._pool.lease(model, alone)
+        if not lease.ready.done():
+            ready = asyncio.wrap_future(lease.ready)
+            ready.add_done_callback(asyncio.Future.exception)  # Or asyncio would log it as unread.
+            patience = self._keep_alive * (1 if call.streaming else _LOAD_PATIENCE)
+            timeout = max(patience, _PACE) if adapter.streams else None
+            while not (await asyncio.wait([ready], timeout=timeout))[0]:
+                await call.open_stream(adapter)
+                await call.write(encode(adapter.keep_alive()))
+                timeout = max(self._keep_alive, _PACE)
         try:
-            ready = lease.ready
-            service = ready.result() if ready.done() else await asyncio.wrap_future(ready)
+            return lease.ready.result()
         except BusyError:
             raise
         except QNextError as error:
             raise Failure(503, f"{model.name} cannot be loaded. {error}", "server_error") from error
-        return Served(service, model.name, self._defaults, self._items)
 
-    def _translate(self, call: _Call, fields: Json, served: Served) -> Adapter:
-        builder = RequestBuilder(served, self._decoders, call.cancelled)
-        adapter = ADAPTERS[call.http.scope["path"]](fields, builder)
-        if builder.left_out:
-            call.notes = [f"parts that could not be shown: {builder.left_out}"]
-        return adapter
+    def _served(self, model: PooledModel) -> Served:
+        return Served(model.name, self._defaults, self._items)
 
     async def _stream(self, call: _Call, adapter: Adapter) -> str:
         def events(pieces: dict[int, Reply]) -> str:
             return "".join(encode(adapter.piece(*item)) for item in pieces.items())
 
-        await call.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        call.streaming, outputs = adapter, call.outputs
-        await call.write(encode(adapter.opening()))
-        due = time.monotonic() + self._keep_alive
+        await call.open_stream(adapter)
+        outputs, due = call.outputs, time.monotonic() + self._keep_alive
         while outputs.unfinished:
             await outputs.wait(due - time.monotonic(), eager=True)
             new = outputs.take()

@@ -9,9 +9,9 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
+from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.options import TEMPLATE_OPTIONS
 from mlx_qnext.engine.sequence import Sequence
-from mlx_qnext.engine.service import Service
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.media.clip import Clip
 from mlx_qnext.media.documents import read_document
@@ -32,7 +32,6 @@ MAX_STOP_CHARACTERS = 4096
 class Served:
     """A model, with the options that apply where a request has none."""
 
-    service: Service
     name: str
     defaults: Json
     items: RecentItems
@@ -41,8 +40,10 @@ class Served:
 class RequestBuilder:
     """Serves one HTTP request. Media are decoded on `decoders`, until `cancelled` is set."""
 
-    def __init__(self, served: Served, decoders: Executor, cancelled: threading.Event) -> None:
-        self.served, self.engine = served, served.service.engine
+    def __init__(
+        self, served: Served, engine: DirectEngine, decoders: Executor, cancelled: threading.Event
+    ) -> None:
+        self.served, self.engine = served, engine
         self.left_out = 0  # The parts that were replaced by a notice to the model.
         self._decoders, self._cancelled = decoders, cancelled
         self._limit = self.engine.context_limit

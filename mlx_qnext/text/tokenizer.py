@@ -13,6 +13,7 @@ from tokenizers import pre_tokenizers
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.text.decoder import Decoder
 from mlx_qnext.util.files import read_json, read_text
+from mlx_qnext.util.numbers import plain_numbers
 
 # Qwen does not flag <think> and its tool tags as special, so their shape has to tell.
 _MARKUP = re.compile(r"<.+>|\[.+\]")
@@ -183,10 +184,10 @@ def _checked(text: str) -> str:
 
 def token_ids(ids: Any) -> list[int]:
     """Python's integers, from a list or an array of those, of NumPy's or of MLX's."""
-    items = ids.tolist() if hasattr(ids, "tolist") else ids
+    items = plain_numbers(ids)
     if not isinstance(items, Iterable) or isinstance(items, str | Mapping):
         raise QNextError(f"Token IDs come in a list, not in a {type(items).__name__}.")
-    numbers = [each.tolist() if hasattr(each, "tolist") else each for each in items]
+    numbers = [*map(plain_numbers, items)]
     if wrong := [each for each in numbers if type(each) is not int]:
         raise QNextError(f"A token ID must be a whole number, not {reprlib.repr(wrong[0])}.")
     return numbers

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,18 @@ def checked_number(name: str, value: Any, whole: bool, least: float, greatest: f
         kind = "a whole number" if whole else "a number"
         raise QNextError(f"{name} must be {kind}{lower}{upper}, not {value!r}.")
     return int(value) if whole else float(value)
+
+
+def plain_numbers(value: Any) -> Any:
+    """Python's number or list for MLX's, NumPy's or torch's. Anything else stays as it is."""
+    return value.tolist() if hasattr(type(value), "tolist") else value
+
+
+def refuse_arrays(options: Mapping[str, Any]) -> None:
+    """No option takes several numbers, and comparing them raises in the array's library."""
+    for name, value in options.items():
+        if hasattr(type(value), "shape") and math.prod(value.shape) != 1:
+            raise QNextError(f"{name} cannot be an array. Pass one plain value.")
 
 
 def parse_size(name: str, size: object) -> int:

@@ -240,3 +240,15 @@ def test_an_export_has_the_tool_calls(chat, tmp_path):
     chat.conversation.answer(chat.conversation.asking("List"), reply)
     say(chat, f"/export {tmp_path}/c.md")
     assert 'shell({"command": "ls é"})' in (tmp_path / "c.md").read_text()
+
+
+@pytest.mark.parametrize("typed", [".", "src", "src/*.log"])
+def test_rules_that_would_be_cut_short_are_refused(chat, project, typed):
+    (project / ".gitignore").write_bytes("# Journaux générés\n*.log\n".encode("cp1252"))
+    with pytest.raises(qn.QNextError, match=r"\.gitignore cannot be read as UTF-8"):
+        obey(chat, f"/file {typed}")
+
+
+def test_a_lone_carriage_return_ends_no_rule_as_in_git(project):
+    (project / ".gitignore").write_bytes(b"run.log\ra.py\r\nkeep.log\r\n")
+    assert [file.name for file in folders.files_at(Path("*"))[1]] == ["a.py", "run.log"]

@@ -72,6 +72,31 @@ def test_only_a_new_chat_scales_photos(piped, demo, tmp_path):
     assert "max_pixels" not in piped(lines, "--session", tmp_path / "old.json")[2]["options"]
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_photo_is_written_once_and_ends_up_in_the_session(folder, tmp_path, crashes):
+    vision.picture(8, 8).save(photo := tmp_path / "a.png")
+    photo.write_bytes(original := photo.read_bytes().ljust(200_000, b"\0"))
+    chat = Chat(engine := qn.load(folder, speculate=False), keeps_journal=True)
+    say(chat, "/set max_tokens 1", f"/image {photo} Hi")
+    photo.unlink()
+    (copy,) = library.folder().glob("*.photos/*")
+    written = copy.stat().st_ino, copy.stat().st_mtime_ns
+    say(chat, "More")
+    assert (copy.stat().st_ino, copy.stat().st_mtime_ns) == written
+    file = library.latest()
+    assert copy.read_bytes() == original and file.stat().st_size < 2000
+    if crashes:
+        with pytest.warns(qn.SessionWarning, match="is missing"):
+            (resumed := Chat(engine, keeps_journal=True)).load(file)
+        assert resumed.conversation.messages == chat.conversation.messages
+        say(chat := resumed, "And more")
+    chat.close()
+    assert not copy.parent.exists()
+    saved = engine.load_session(file).messages
+    assert saved == chat.conversation.messages
+    assert base64.b64decode(saved[0]["content"][0]["image"].partition(",")[2]) == original
+
+
 @pytest.mark.lengthy
 def test_twenty_large_photos_open_with_their_state(folder, tmp_path):
     def photo(seed):

@@ -1,5 +1,6 @@
 """The prefix cache on disk, through `load`. Every reply is checked against a cold engine's."""
 
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ import mlx_qnext as qn
 from mlx_qnext.engine import disk_cache, disk_store, disk_writer
 from mlx_qnext.engine.disk_store import DiskStore, empty_folder, folder_size
 from mlx_qnext.engine.service import Service
+from mlx_qnext.errors import NotANumberError, WatchdogError
 from tests.support import answer, assert_close, chat_like_cold, spied, tiny, user, vision
 from tests.support.drafters import TRAINED
 from tests.support.engines import NO_STOP
@@ -339,6 +341,26 @@ def test_a_service_saves_when_it_closes(start, shallow_folder, folder):
     service.engine.close()
 
 
+@pytest.mark.parametrize(("error", "kept"), [(WatchdogError, [9, 12]), (NotANumberError, [9])])
+def test_a_failure_costs_only_files_that_may_have_caused_it(
+    start, folder, monkeypatch, error, kept
+):
+    def fail(*_):
+        raise error("It failed.")
+
+    engine = start()
+    for prompt in ([7] * 9, [8] * 12):
+        engine.generate(prompt, max_tokens=1)
+    flush(engine)
+    monkeypatch.setattr(engine.scheduler.runner, "start_decoding", fail)
+    service = Service(lambda: engine)
+    service.submit(engine.text_request([8] * 12), (seen := []).append)
+    until(lambda: seen)
+    service.close()
+    assert [*map(type, seen)] == [error] and engine.snapshot_bytes == 0
+    assert lengths(folder) == lengths(folder, ".kv") == kept
+
+
 @pytest.mark.lengthy
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="Counts threads in /proc.")
 def test_closed_engines_leave_no_threads(shallow_folder, folder, monkeypatch):
@@ -374,6 +396,53 @@ def test_a_process_that_ends_without_closing(start, shallow_folder, folder, is_k
     assert start().generate(range(1, 30), max_tokens=1, **NO_STOP).usage.cached_tokens == 29
 
 
+SHARING = """
+import json, random, sys, mlx_qnext as qn
+model, folder, limit, seed = sys.argv[1:]
+choices = random.Random(seed)
+options = {"prompt_cache": folder, "prompt_cache_size": int(limit), "prefill_chunk": 8}
+engine = qn.load(model, dtype="float32", speculate=False, **options)
+print(flush=True), sys.stdin.readline()
+for _ in range(40):
+    prompt = [*range(1, choices.choice([9, 14, 21]))] + [choices.choice([30, 31])] * 5
+    reply = engine.generate(prompt, max_tokens=1, temperature=0, logprobs=True)
+    print(json.dumps([prompt, reply.logprobs[0].logprob, reply.usage.cached_tokens]), flush=True)
+    with engine.scheduler.lock():
+        engine.scheduler.flush()
+    engine.clear_snapshots(on_disk=choices.random() < 0.1)
+"""
+
+
+@pytest.mark.lengthy
+def test_processes_write_evict_and_empty_one_folder_and_one_is_killed(
+    start, cold, shallow_folder, folder, filled
+):
+    limit = 2 * folder_size(filled)
+    command = [sys.executable, "-c", SHARING, shallow_folder, folder, str(limit)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    processes = [subprocess.Popen([*command, seed], cwd=ROOT, **pipes) for seed in "abc"]
+    *others, victim = processes
+    for each in processes:
+        each.stdout.readline()
+    for each in processes:  # All have loaded, so their work overlaps.
+        each.stdin.write(b"\n"), each.stdin.flush()
+    lines = [victim.stdout.readline() for _ in range(10)]
+    victim.kill(), victim.communicate()
+    for each in others:
+        out, error = each.communicate()
+        assert (each.returncode, error) == (0, b"")
+        lines += out.splitlines()
+    replies, expected = [*map(json.loads, lines)], {}
+    options = {"max_tokens": 1, "temperature": 0, "logprobs": True}
+    engine = start(prompt_cache_size=limit)
+    for prompt in {tuple(prompt) for prompt, _, _ in replies}:
+        cold.clear_snapshots()
+        expected[prompt] = pytest.approx(cold.generate(prompt, **options).logprobs[0].logprob, 1e-4)
+        assert engine.generate(prompt, **options).logprobs[0].logprob == expected[prompt]
+    assert all(logprob == expected[tuple(prompt)] for prompt, logprob, _ in replies)
+    assert len(replies) == 90 and sum(cached > 0 for _, _, cached in replies) > 10
+
+
 def test_it_is_off_unless_a_folder_is_named(shallow_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for options in ({}, {"prompt_cache": "off"}):
@@ -393,3 +462,10 @@ def test_a_folder_that_cannot_be_made_is_a_warning(shallow_folder, caplog):
     with qn.load(shallow_folder, prompt_cache=Path(__file__, "below")) as engine:
         assert engine.prompt_cache is None and engine.generate([1, 2], max_tokens=1).tokens
     assert "Not a directory" in caplog.text
+
+
+@pytest.mark.parametrize("word", ["OFF", "false", "none", "on"])
+def test_a_switchs_word_is_not_taken_for_a_folder(word, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(qn.QNextError, match="a folder or 'off'"):
+        qn.load("demo", prompt_cache=word)

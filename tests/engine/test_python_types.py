@@ -222,3 +222,19 @@ def test_a_fork_is_refused_and_a_plain_chat_imports_nothing_slow(shallow_folder,
     command = [sys.executable, "-c", FORKING, shallow_folder, tmp_path]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, check=True, timeout=120).stdout
     assert printed.split() == [b"True"] * 3
+
+
+@pytest.mark.parametrize("array", [np.array([1, 2]), mx.array([1, 2])], ids=["numpy", "mlx"])
+def test_an_array_is_no_option_and_its_class_no_token(demo, array, tmp_path):
+    for name in ("tool_choice", "reasoning_effort", "continue_final_message"):
+        with pytest.raises(qn.QNextError, match=f"{name} cannot be an array"):
+            demo.chat("Hi", **{name: array})
+    for name in ("kernels", "memory", "wire_memory", "draft"):
+        with pytest.raises(qn.QNextError, match=f"{name} cannot be an array"):
+            qn.load("demo", **{name: array})
+    with pytest.raises(qn.QNextError, match="bits cannot be an array"):
+        qn.convert("demo", tmp_path / "out", bits=array)
+    for tokens in (type(array), [type(array)]):
+        for call in (demo.generate, demo.forward, demo.tokenizer.decode):
+            with pytest.raises(qn.QNextError):
+                call(tokens)

@@ -1,5 +1,6 @@
 """Sessions on disk: resumed without a prefill, and never with the wrong state."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -70,6 +71,22 @@ def test_a_session_of_format_1_still_opens_whole():
     session = engine.load_session(tiny.REFERENCES.parent / "sessions" / "format-1.json")
     reply = engine.chat([*session.messages, NEXT], temperature=0, max_tokens=30)
     assert "Ada" in reply.text and reply.usage.cached_tokens > 30
+
+
+@pytest.mark.lengthy
+def test_format_1_opens_with_its_state_when_photos_overflowed_its_header(tmp_path):
+    file = shutil.copytree(tiny.REFERENCES.parent / "sessions", tmp_path / "s") / "format-1.json"
+    data = (state := file.with_suffix(".state.safetensors")).read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    data = (10**8).to_bytes(8, "little") + data[8:end].ljust(10**8) + data[end:-32]
+    state.write_bytes(data + hashlib.sha256(data).digest())
+    engine = qn.load("demo", dtype="float32")
+    messages = engine.load_session(file).messages
+    reply = engine.chat([*messages, NEXT], temperature=0, max_tokens=30)
+    assert "Ada" in reply.text and reply.usage.cached_tokens > 30
+    file.write_text("{")
+    with pytest.warns(qn.SessionWarning, match="those of its state file"):
+        assert engine.load_session(file).messages == messages
 
 
 def flip(path, position):

@@ -5,12 +5,14 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
+import anthropic
 import httpx2
 import mlx.core as mx
+import openai
 import pytest
 
 import mlx_qnext as qn
@@ -21,8 +23,12 @@ from mlx_qnext.cli.options import LoadFlags, ReplyFlags
 from mlx_qnext.cli.serve import running
 from mlx_qnext.engine import process
 from mlx_qnext.engine.disk_store import default_folder
+from mlx_qnext.engine.service import Service
+from mlx_qnext.server.pool import ModelPool, PooledModel, Prepared
+from mlx_qnext.server.running import serving_pool
+from tests.support import user
 from tests.support.hub import files_of
-from tests.support.server import TEXT, eventually, refusal
+from tests.support.server import ANSWER, MESSAGES, ROUTES, SUM, TEXT, body, eventually, refusal
 from tests.support.terminal import in_process
 
 PROMPT = [5, 6, 7]
@@ -178,6 +184,67 @@ def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys, ca
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     assert cached[0] == 0 and min(cached[1:]) > 250 and counts[2] <= counts[0]
     assert len({reply["choices"][0]["text"] for reply in replies}) == 1
+
+
+@contextmanager
+def slow_to_load(start):
+    """-> the URL, and the event that lets the load go on."""
+    may_load = threading.Event()
+
+    def prepare():
+        assert may_load.wait(60)
+        return Prepared(None, 4096, start)
+
+    with (
+        closing(pool := ModelPool([PooledModel("demo", prepare)])),
+        serving_pool(pool, defaults={"temperature": 0}, keep_alive=0.005) as url,
+    ):
+        yield url, may_load
+
+
+@pytest.mark.parametrize("api", ["messages", "responses", "chat"])
+def test_a_stream_that_waits_for_its_model_is_kept_alive(api):
+    engine = qn.load("demo", dtype="float32")
+    with engine, slow_to_load(lambda _: Service(lambda: engine)) as (url, may_load):
+        asked, keys = {"model": "demo", "messages": [user(SUM)]}, {"api_key": "-", "timeout": 60}
+        client = openai.OpenAI(base_url=f"{url}/v1", **keys)
+        if api == "messages":
+            asked |= {"max_tokens": 99, "thinking": {"type": "adaptive"}}
+            opened = anthropic.Anthropic(base_url=url, **keys).messages.stream(**asked)
+        elif api == "responses":
+            opened = client.responses.stream(model="demo", input=SUM)
+        else:
+            opened = client.chat.completions.stream(**asked)
+        with opened as stream:
+            for _ in range(8):  # The official client passes these on.
+                next(stream)
+            may_load.set()
+            if api == "messages":
+                final = stream.get_final_message()
+                assert final.content[-1].text == ANSWER
+                assert final.usage.input_tokens == engine.count_tokens(SUM)
+            elif api == "responses":
+                final = stream.get_final_response()
+                assert (final.output_text, final.temperature) == (ANSWER, 0)
+            else:
+                assert stream.get_final_completion().choices[0].message.content == ANSWER
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_bad_body_loads_nothing_and_a_late_failure_is_an_event(route):
+    def start(_):
+        raise qn.QNextError("Its files are gone.")
+
+    with (
+        slow_to_load(start) as (url, may_load),
+        httpx2.Client(base_url=url, timeout=60, trust_env=False) as http,
+    ):
+        refusal(http.post(route, json=body(route) | {"stream": "perhaps"}), 400)
+        with http.stream("POST", route, json=body(route) | {"stream": True}) as response:
+            may_load.set()
+            assert "Its files are gone." in response.read().decode()
+        counting = http.post(f"{MESSAGES}/count_tokens", json=body(MESSAGES) | {"stream": True})
+        assert "Its files are gone." in refusal(counting, 503)
 
 
 def test_a_model_that_was_removed_is_not_downloaded_again(mock_hub, shallow_folder, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mlx_qnext.cli.files import content_parts
 from mlx_qnext.cli.precision import Reload
+from mlx_qnext.cli.repl import photos
 from mlx_qnext.cli.repl.conversation import Conversation, picture_of, summary, text_of
 from mlx_qnext.cli.repl.library import Journal
 from mlx_qnext.cli.terminal import is_styled, note, show_reply, status_line
@@ -156,7 +157,7 @@ class Chat:
         if saved.model == self.session.model:
             self._change_type(saved.loading.get("dtype"))  # Or its state would be of no use.
         session = self.engine.load_session(file)
-        conversation = Conversation(list(session.messages), dict(session.options))
+        conversation = Conversation(photos.restored(session.messages, file), dict(session.options))
         try:
             self.check(conversation.options)
         except QNextError as error:
@@ -174,7 +175,8 @@ class Chat:
         """Save the cache beside the messages, so that resuming needs no prefill."""
         if self._journal and self._unsaved and not self._pending:
             try:
-                self.save(self._journal.write(self.session))
+                self.save(file := self._journal.write(self.session))
+                photos.delete(file)
             except QNextError as error:
                 note(f"Warning: {error}")
             finally:

@@ -5,11 +5,13 @@ import os
 import re
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from mlx_qnext.cli.choose import state_folder
 from mlx_qnext.cli.files import fenced
+from mlx_qnext.cli.repl import photos
 from mlx_qnext.cli.repl.conversation import text_of
 from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.sessions import Session, session_files, write_session
@@ -52,11 +54,13 @@ class Journal:
         """A named session is never overwritten, so a chat resumed from one gets a new file."""
         self.file = resumed if resumed and _is_automatic(resumed) else None
         self._written = _changed(self.file) if self.file else 0
+        self._photos = photos.PhotoFiles()
 
     def write(self, session: Session) -> Path:
         if self.file is None or _changed(self.file) != self._written:  # Another chat wrote it.
             self.file, self._written = _new_file(), 0
-        write_session(self.file, session)
+        messages = self._photos.stored(session.messages, self.file)
+        write_session(self.file, replace(session, messages=messages))
         self._written = _changed(self.file)
         return self.file
 

@@ -20,7 +20,7 @@ from mlx_qnext.server.content import (
     text_part,
 )
 from mlx_qnext.server.errors import Failure
-from mlx_qnext.server.prompts import RequestBuilder
+from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.base import Adapter, Body, Events, forced_tool, json_format, new_id
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.reply import ToolCall
@@ -79,17 +79,20 @@ class MessagesBody(Body):
 
 
 class Messages(Adapter):
-    def __init__(self, fields: Json, builder: RequestBuilder) -> None:
-        self.body = body = MessagesBody.read(fields)
-        messages, options, is_new = _translate(body, builder.served.defaults)
-        self.requests = [builder.chat_request(messages, options, is_new)]
+    def __init__(self, fields: Json, served: Served) -> None:
+        self.body, self.requests = (body := MessagesBody.read(fields)), []
+        self._messages, options, self._is_new = _translate(body, served.defaults)
+        self._options = options
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         # On resuming, Claude Code drops the thinking of replies that name another model.
-        self._head["model"] = body.model if isinstance(body.model, str) else builder.served.name
+        self._head["model"] = body.model if isinstance(body.model, str) else served.name
         self._thinks = options["thinking"] and not options["continue_final_message"]
         self._hides = isinstance(body.thinking, dict) and body.thinking.get("display") == "omitted"
         self._index, self._thought = -1, ""
         self._open: str | None = None  # The type of the block that is being streamed.
+
+    def build(self, builder: RequestBuilder) -> None:
+        self.requests = [builder.chat_request(self._messages, self._options, self._is_new)]
 
     def whole(self, replies: list[Reply]) -> Json:
         (reply,) = replies
@@ -100,7 +103,8 @@ class Messages(Adapter):
         return {**self._head, "content": blocks, **self._stop(reply), "usage": _usage(reply.usage)}
 
     def opening(self) -> Events:
-        usage = _usage(Usage(len(self.requests[0].prompt)))
+        """Before `build`, the prompt's length is not known. The closing usage has it."""
+        usage = _usage(Usage(len(self.requests[0].prompt) if self.requests else 0))
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": {**self._head, **empty}}
 
@@ -166,12 +170,14 @@ class Messages(Adapter):
 class CountTokens(Messages):
     """It submits nothing to the engine, and so never streams."""
 
-    def __init__(self, fields: Json, builder: RequestBuilder) -> None:
-        self.body, self.requests = (body := MessagesBody.read(fields)), []
-        messages, options, is_new = _translate(body, builder.served.defaults)
+    @property
+    def streams(self) -> bool:
+        return False
+
+    def build(self, builder: RequestBuilder) -> None:
         # No reply could continue a message with calls, but it has a length.
-        options["continue_final_message"] &= not messages[-1].get("tool_calls")
-        self._count = builder.count_tokens(messages, options, is_new)
+        self._options["continue_final_message"] &= not self._messages[-1].get("tool_calls")
+        self._count = builder.count_tokens(self._messages, self._options, self._is_new)
 
     def whole(self, replies: list[Reply]) -> Json:
         return {"input_tokens": self._count}

@@ -13,6 +13,7 @@ from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.sequence import Sequence
 from mlx_qnext.server.body import Fields, present, unsupported
 from mlx_qnext.server.errors import Failure
+from mlx_qnext.server.prompts import RequestBuilder
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.template import REASONING_EFFORTS
 
@@ -119,12 +120,21 @@ class Body(Sampling):
 class Adapter(ABC):
     """One HTTP request: the engine's requests that it stands for, and how to write their replies.
 
-    A subclass's constructor takes the body's fields and a `RequestBuilder`.
+    A subclass's constructor takes the body's fields and a `Served`, and needs no loaded model.
+    `opening`, `keep_alive` and `failed` may come before `build`, while the model is awaited.
     """
 
     body: Body
     requests: list[Sequence]
     ending = ""  # What follows a stream's last event.
+
+    @property
+    def streams(self) -> bool:
+        return self.body.stream
+
+    @abstractmethod
+    def build(self, builder: RequestBuilder) -> None:
+        """Make `requests`. It is called again if the model is given more memory."""
 
     @abstractmethod
     def whole(self, replies: list[Reply]) -> Json: ...

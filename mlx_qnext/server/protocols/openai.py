@@ -14,7 +14,7 @@ from mlx_qnext.server import content
 from mlx_qnext.server.body import Fields, pick, present, unsupported
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.outputs import token_totals
-from mlx_qnext.server.prompts import RequestBuilder
+from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.base import Adapter, Body, Events, json_format, new_id, spelled
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.arguments import parse_literal
@@ -88,10 +88,12 @@ class _Choices(Adapter):
 
     ending = format_sse_event(data_str="[DONE]").decode()
 
-    def __init__(self, body: OpenAIBody, builder: RequestBuilder, prefix: str, kind: str) -> None:
+    def __init__(self, body: OpenAIBody, served: Served, prefix: str, kind: str) -> None:
         self.body, self._include_usage = body, body.stream_options.include_usage
         self._head = {"id": new_id(prefix), "object": kind, "created": int(time.time())}
-        self._head["model"] = builder.served.name
+        self._head["model"] = served.name
+
+    def build(self, builder: RequestBuilder) -> None:
         self._tokenizer = builder.engine.tokenizer
 
     def closing(self, replies: list[Reply]) -> Events:
@@ -114,15 +116,19 @@ class _Choices(Adapter):
 
 
 class Chat(_Choices):
-    def __init__(self, fields: Json, builder: RequestBuilder) -> None:
+    def __init__(self, fields: Json, served: Served) -> None:
         body = ChatBody.read(fields)
-        super().__init__(body, builder, "chatcmpl-", "chat.completion.chunk")
-        options = body.chat_options(builder.served.defaults) | _tools(body)
+        super().__init__(body, served, "chatcmpl-", "chat.completion.chunk")
+        options = body.chat_options(served.defaults) | _tools(body)
         same = {"parallel_tool_calls", "continue_final_message", "logprobs", "top_logprobs"}
         options |= body.model_dump(include=same) | {"response_format": body.answer_format()}
-        self.requests = [builder.chat_request([*map(_message, body.messages)], options)]
+        self._messages, self._options = [*map(_message, body.messages)], options
         self._logprobs, self._answering = body.logprobs, body.thinking_in_logprobs
         self._calls, self._thought = 0, ""
+
+    def build(self, builder: RequestBuilder) -> None:
+        super().build(builder)
+        self.requests = [builder.chat_request(self._messages, self._options)]
 
     def whole(self, replies: list[Reply]) -> Json:
         (reply,) = replies
@@ -182,20 +188,24 @@ class Chat(_Choices):
 
 
 class Completions(_Choices):
-    def __init__(self, fields: Json, builder: RequestBuilder) -> None:
-        super().__init__(body := CompletionsBody.read(fields), builder, "cmpl-", "text_completion")
+    def __init__(self, fields: Json, served: Served) -> None:
+        super().__init__(body := CompletionsBody.read(fields), served, "cmpl-", "text_completion")
         self._echo, self._logprobs = body.echo, body.logprobs is not None
         options = body.sampling() | {"response_format": body.answer_format()}
         if body.max_tokens == -1:
-            options["max_tokens"] = builder.served.defaults.get("max_tokens") or sys.maxsize
+            options["max_tokens"] = served.defaults.get("max_tokens") or sys.maxsize
         if self._logprobs:
             options |= {
                 "logprobs": True,
                 "top_logprobs": body.logprobs,
                 "prompt_logprobs": body.echo,
             }
-        prompts = _prompts(body.prompt)
-        self.requests = [builder.text_request(prompt, options) for prompt in prompts]
+        self._prompts, self._options = _prompts(body.prompt), options
+
+    def build(self, builder: RequestBuilder) -> None:
+        super().build(builder)
+        prompts = self._prompts
+        self.requests = [builder.text_request(prompt, self._options) for prompt in prompts]
         self._unechoed = {
             index: prompt if isinstance(prompt, str) else self._tokenizer.decode(request.prompt)
             for index, (prompt, request) in enumerate(zip(prompts, self.requests, strict=True))

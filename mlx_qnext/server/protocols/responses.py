@@ -12,7 +12,7 @@ from mlx_qnext.server.body import Fields, pick, present, text_as, unsupported
 from mlx_qnext.server.content import blocks_of, paragraphs, text_part
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.items import RecentItems
-from mlx_qnext.server.prompts import RequestBuilder
+from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.base import Adapter, Body, Events, forced_tool, json_format, new_id
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.reply import ToolCall
@@ -64,7 +64,7 @@ class _Function(NamedTuple):
 
 
 class Responses(Adapter):
-    def __init__(self, fields: Json, builder: RequestBuilder) -> None:
+    def __init__(self, fields: Json, served: Served) -> None:
         self.body = body = ResponsesBody.read(fields)
         if "message.output_text.logprobs" in body.include:
             raise QNextError("This route gives no logprobs. Use /v1/chat/completions.")
@@ -73,28 +73,32 @@ class Responses(Adapter):
                 "This server stores no responses, so previous_response_id and conversation cannot "
                 "work. Send the whole conversation as input: its start is not computed again."
             )
-        conversation = _Conversation(body, builder.served.items)
-        self._recent = builder.served.items if body.store else None
+        conversation = _Conversation(body, served.items)
+        self._recent = served.items if body.store else None
         self._tools = conversation.tools
-        options = body.chat_options(builder.served.defaults) | _options(body, self._tools)
-        self.requests = [builder.chat_request(conversation.messages, options)]
+        options = body.chat_options(served.defaults) | _options(body, self._tools)
+        self._messages, self._options = conversation.messages, options
         self._output: list[Json] = []
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": builder.served.name,
+            "model": served.name,
             "status": "in_progress",
             "output": self._output,
             "store": False,
             "service_tier": "default",
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **dict.fromkeys(("completed_at", "previous_response_id")),
-            **{name: getattr(self.requests[0].options, name) for name in _SAMPLING},
+            **dict.fromkeys(_SAMPLING),
             **_ECHOED | pick(fields, *_ECHOED),
         }
         self._numbers = itertools.count()
         self._open: Json | None = None  # The part whose text is being streamed.
+
+    def build(self, builder: RequestBuilder) -> None:
+        self.requests = [request := builder.chat_request(self._messages, self._options)]
+        self._response |= {name: getattr(request.options, name) for name in _SAMPLING}
 
     def whole(self, replies: list[Reply]) -> Json:
         *_, last = itertools.chain(self.piece(0, replies[0]), self.closing(replies))
