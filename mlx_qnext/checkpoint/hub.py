@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from mlx_qnext.checkpoint import preflight
 from mlx_qnext.checkpoint.config import read_config
@@ -23,18 +23,25 @@ from mlx_qnext.checkpoint.hub_cache import (
 )
 from mlx_qnext.checkpoint.hub_requests import HubError, ask
 from mlx_qnext.checkpoint.names import full_name, spelling_hint
+from mlx_qnext.checkpoint.preflight import Role
 from mlx_qnext.checkpoint.tensors import weight_names
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path
 
 T = TypeVar("T")
-Role = Literal["model", "mtp", "draft"]
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parent.parent / "demo"
 DEMO_NOTICE = "demo is a toy model for trying the install. It knows only a few phrases."
 
 _LEAST_TIMEOUT = 20  # Seconds.
+_REMEDIES: dict[Role, str] = {
+    "model": "Name a model folder, a short name such as qwen3.5-4b, a Hugging Face model such as "
+    "Qwen/Qwen3.5-4B, or 'demo'.",
+    "mtp": "For mtp, name a folder or a Hugging Face repository that has an MTP head.",
+    "draft": "For draft, name a drafter's folder, a Hugging Face repository such as "
+    "z-lab/Qwen3.5-4B-DFlash, or 'off'. A number of drafts goes in speculate or --draft-depth.",
+}
 
 
 @dataclass(frozen=True)
@@ -76,11 +83,11 @@ class HubModel:
         """
         self._check_files()
         settings = read_config(folder := self.fetch(small_names(self.files)))
+        preflight.check_role(self.name, settings, role)
         if role == "draft" or (role is None and is_drafter(settings)):
             with naming_drafter(self.name):
                 parse_draft_config(settings)
-        elif not (role != "model" and preflight.is_mtp_head(settings)):
-            preflight.refuse_drafter(self.name, settings)
+        elif not preflight.is_mtp_head(settings):
             preflight.check_settings(self.name, settings)
             if "tokenizer.json" not in self.files:
                 raise QNextError(f"{self.name} has no tokenizer.json. Use a release that has one.")
@@ -129,7 +136,7 @@ def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
     `role` is the option that named it. A download that cannot have that role is refused.
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model).strip():
-        raise QNextError(f"Name a model folder, a Hugging Face model or 'demo', not {model!r}.")
+        raise QNextError(f"{model!r} is not a name. {_REMEDIES[role]}")
     if model == DEMO and not Path(DEMO, "config.json").exists():
         return DEMO_FOLDER
     path = user_path(model := full_name(model) if isinstance(model, str) else model)
@@ -148,10 +155,8 @@ def locate(model: str | os.PathLike[str], role: Role = "model") -> Path:
         copy = cached_copy(name)
         return _completed(name, copy, role) if copy else download(name, role)
     refuse_tag(os.fspath(model))
-    raise QNextError(
-        f"There is no folder {path}.{spelling_hint(str(path))} Name a model folder, a short name "
-        "such as qwen3.5-4b, a Hugging Face model such as Qwen/Qwen3.5-4B, or 'demo'."
-    )
+    hint = spelling_hint(str(path)) if role == "model" else ""
+    raise QNextError(f"There is no folder {path}.{hint} {_REMEDIES[role]}")
 
 
 def refuse_tag(model: str) -> None:

@@ -17,7 +17,7 @@ from mlx_qnext.checkpoint import preflight
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.checkpoint.draft_config import is_drafter
-from mlx_qnext.checkpoint.hub import DEMO, Role
+from mlx_qnext.checkpoint.hub import DEMO
 from mlx_qnext.checkpoint.hub_cache import HubName, cached_copy, scan_cache
 from mlx_qnext.checkpoint.names import (
     conversion_names,
@@ -26,6 +26,7 @@ from mlx_qnext.checkpoint.names import (
     short_name,
     spelling_hint,
 )
+from mlx_qnext.checkpoint.preflight import Role
 from mlx_qnext.checkpoint.tensors import weight_files
 from mlx_qnext.errors import QNextError
 from mlx_qnext.util.files import user_path

@@ -10,13 +10,13 @@ from mlx_qnext.checkpoint.config import FORMAT_KEY, Settings, read_config, text_
 from mlx_qnext.checkpoint.folder import Checkpoint, open_checkpoint
 from mlx_qnext.checkpoint.layouts import Parts, sort_tensors
 from mlx_qnext.checkpoint.mtp_norms import zero_centred_norms
+from mlx_qnext.checkpoint.names import release_of
 from mlx_qnext.checkpoint.norms import mean_of, read_as_gains, zero_centred_names
+from mlx_qnext.checkpoint.preflight import check_role
 from mlx_qnext.checkpoint.stored import Stored
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored
 from mlx_qnext.checkpoint.weights import Mismatch, Weight, Weights, as_gain
 from mlx_qnext.errors import QNextError
-
-_RELEASE = re.compile(r"Qwen3\.\d+-\d+(?:\.\d+)?B(?:-A\d+B)?", re.IGNORECASE)
 
 
 class NoMtpHead(QNextError):
@@ -56,6 +56,7 @@ def read_like_model(head: Weights, are_offsets: Callable[[], bool], settings: Se
 def separate_mtp(folder: Path, model: Checkpoint) -> Weights:
     """The MTP head in a folder, which holds either that alone or a whole checkpoint."""
     settings, tensors = read_config(folder), open_stored(folder)
+    check_role(folder, settings, "mtp")
     try:
         if architecture_of(settings):
             return stored_mtp(open_checkpoint(settings, tensors).parts, settings, model)
@@ -72,8 +73,9 @@ def separate_mtp(folder: Path, model: Checkpoint) -> Weights:
 
 def published_mtp(model: str) -> str | None:
     """The name under which mlx-community would publish the MTP head for `model`."""
-    match = _RELEASE.search(Path(model).name)
-    return match and f"mlx-community/Qwen{match[0][4:].upper()}-MTP-4bit"
+    release = release_of(model) or ""
+    is_sized = release.endswith("b")  # No head is known for Flash-Next or Coder-Next.
+    return f"mlx-community/Qwen{release[4:].upper()}-MTP-4bit" if is_sized else None
 
 
 def _checked(tensors: StoredTensors, model: Checkpoint, zero_centred: bool) -> Weights:

@@ -26,8 +26,12 @@ SHORT_NAMES = {
 
 
 def release_of(name: str) -> str | None:
-    """The Qwen release in the last part of a model's or a drafter's name, in lower case."""
+    """The Qwen release in the last part of a model's or a drafter's name, in lower case.
+
+    As in a short name, an MoE's active size may be left out.
+    """
     match = _RELEASE.search(Path(name).name.lower())
+    match = match and _RELEASE.search(SHORT_NAMES.get(match[0], match[0]).lower())
     return match[0] if match else None
 
 

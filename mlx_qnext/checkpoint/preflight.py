@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
+from typing import Literal
 
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.checkpoint.config import Settings
@@ -9,6 +10,8 @@ from mlx_qnext.checkpoint.draft_config import is_drafter
 from mlx_qnext.checkpoint.schemes import decode_scheme
 from mlx_qnext.checkpoint.schemes.refusals import Unreadable
 from mlx_qnext.errors import QNextError
+
+Role = Literal["model", "mtp", "draft"]  # The option that named a checkpoint.
 
 GGUF_REMEDY = (
     "Use the model that it was made from, or an MLX release of it such as mlx-community's; "
@@ -33,10 +36,11 @@ def is_mtp_head(settings: Settings) -> bool:
     return settings["model_type"].endswith("_mtp")
 
 
-def refuse_drafter(model: object, settings: Settings) -> None:
-    if is_mtp_head(settings):
+def check_role(model: object, settings: Settings, role: Role | None) -> None:
+    """Refuse an MTP head or a drafter that was given as something else. None allows any role."""
+    if role not in (None, "mtp") and is_mtp_head(settings):
         raise QNextError(f"{model} is only an MTP head. Name its model, and give this as mtp.")
-    if is_drafter(settings):
+    if role not in (None, "draft") and is_drafter(settings):
         raise QNextError(f"{model} is only a drafter. Name its model, and give this as draft.")
 
 

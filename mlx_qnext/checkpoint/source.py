@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from mlx_qnext.checkpoint.config import Settings, read_config
-from mlx_qnext.checkpoint.hub import Role, locate
+from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.names import full_name
-from mlx_qnext.checkpoint.preflight import refuse_drafter
+from mlx_qnext.checkpoint.preflight import Role, check_role
 from mlx_qnext.checkpoint.tensors import StoredTensors, open_stored, weight_files
 from mlx_qnext.errors import ModelError
 from mlx_qnext.util.files import user_path
@@ -28,8 +28,7 @@ class Source:
     @classmethod
     def find(cls, model: str | os.PathLike[str], role: Role = "model") -> "Source":
         settings = read_config(folder := locate(model, role))
-        if role == "model":
-            refuse_drafter(model, settings)
+        check_role(model, settings, role)
         model = full_name(model) if isinstance(model, str) else model
         name = str(folder.resolve() if folder == user_path(model) else model)
         stamps = {file: _stamp(file) for file in weight_files(folder.resolve())}

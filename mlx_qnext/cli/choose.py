@@ -97,6 +97,8 @@ def with_chosen_drafter(plan: NativePlan, may_ask: bool, earlier: str | None = N
     try:
         is_here = Path(name).is_absolute() or hub.cached_folder(name)
         if not (is_here or (may_ask and _wants_drafter(plan, name))):
+            if earlier:
+                note(f"It runs without the drafter {name}, which is not downloaded.", dim=True)
             return plan
         drafting = plan.drafting_with(name)
     except (OSError, QNextError) as error:

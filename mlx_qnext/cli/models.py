@@ -17,6 +17,7 @@ from mlx_qnext.checkpoint.block_draft.published import published_drafter
 from mlx_qnext.checkpoint.hub_cache import HubName, cached_copy
 from mlx_qnext.checkpoint.mtp import published_mtp
 from mlx_qnext.checkpoint.names import SHORT_NAMES, full_name, short_name, spelling_hint
+from mlx_qnext.checkpoint.preflight import Role
 from mlx_qnext.checkpoint.tensors import type_name
 from mlx_qnext.cli.help import complete_download, complete_entry
 from mlx_qnext.cli.options import context_limit
@@ -145,7 +146,7 @@ def _hub_name(name: str) -> HubName:
     )
 
 
-def _update(name: HubName, role: hub.Role | None) -> Path:
+def _update(name: HubName, role: Role | None) -> Path:
     before = cached_copy(name)
     note(f"{'Checking' if before else 'Downloading'} {name}.")
     folder = hub.download(name, role)

@@ -5,8 +5,9 @@ and size of context. Costs depend on the machine and the model, so the autotuner
 Acceptance depends on the text, so it is only a running estimate.
 """
 
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlx_qnext.kernels.autotune import Autotuner
@@ -24,6 +25,7 @@ _FADING = 0.95  # The weight that earlier acceptance keeps after each step.
 _PATIENCE = (8, 512)  # The least and most steps before an unused drafter is tried again.
 _LONGEST_TRY = 4  # Steps in such a retry. A single one is slower than usual, and would mislead.
 _RETIME_EVERY = 1024  # Steps, since costs move with the chip's temperature.
+_WORTH_STORING = 0.15  # The share by which a cost must have moved from the stored one.
 
 
 @dataclass(frozen=True)
@@ -76,23 +78,26 @@ class DraftPolicy:
         self._runs: Counter[tuple[int, Choice]] = Counter()
         self._steps = self._context = 0
         stored = tuner.recall(job) if tuner else None
-        for key, cost in stored.items() if isinstance(stored, dict) else ():
-            if isinstance(cost, float) and cost > 0:
-                self._costs[key].extend([cost] * _ENOUGH_SAMPLES)
-        self._stored = set(self._costs)
+        costs = stored.items() if isinstance(stored, dict) else ()
+        self._stored = {key: cost for key, cost in costs if isinstance(cost, float) and cost > 0}
+        for key, cost in self._stored.items():
+            self._costs[key].extend([cost] * _ENOUGH_SAMPLES)
 
     def choose(self, offers: Offers, context: int) -> DraftPlan | None:
         """Each sequence's offers come cheapest first."""
         context = max(context, 2048).bit_length() // 2  # One timing serves a factor of four.
-        if self._steps >= _RETIME_EVERY or context != self._context:
-            self._retime(context)
+        if context != self._context:
+            self._context = context
+            self._plain.clear()
+        if self._steps >= _RETIME_EVERY:
+            self._retime()
         if len(self._plain[len(offers)]) < _ENOUGH_SAMPLES:
             return None
         best, best_gain, retry = None, _MARGIN, None
         for name in dict.fromkeys(name for row in offers for name in row):
             stats = self._stats[name]
             if stats.tokens(_LENGTHS[-1]) > _MARGIN:  # Or it would not pay even if it were free.
-                gain, plan = max(self._gains(offers, name), key=lambda pair: pair[0])
+                gain, plan = self._best(offers, name)
                 if gain > best_gain:
                     best, best_gain = plan, gain
             stats.idle += 1
@@ -129,28 +134,38 @@ class DraftPolicy:
         self._steps += 1
 
     def save(self) -> None:
-        """Store the costs, if a new one is known. This writes a file, so do it between replies."""
-        timed = {key: x for key, x in self._costs.items() if len(x) >= _ENOUGH_SAMPLES}
-        if self._tuner and not timed.keys() <= self._stored:
-            self._stored |= timed.keys()
-            known = {
-                key: _lower_quartile(x) for key, x in self._costs.items() if key in self._stored
-            }
-            self._tuner.remember(self._job, known)
+        """Store the costs if one is new or has moved. It writes a file, so call between replies."""
+        timed = {key: cost for key in self._costs if (cost := self._timed_cost(key))}
+        has_news = any(
+            not math.isclose(cost, self._stored.get(key, 0), rel_tol=_WORTH_STORING)
+            for key, cost in timed.items()
+        )
+        if self._tuner and has_news:
+            self._stored = self._stored | timed
+            self._tuner.remember(self._job, self._stored)
 
-    def _gains(self, offers: Offers, lead: str) -> Iterator[tuple[float, DraftPlan]]:
-        """Up to the first length that is not timed, so that a bad guess costs little."""
+    def _best(self, offers: Offers, lead: str) -> tuple[float, DraftPlan | None]:
+        """The most that `lead` may gain over plain decoding, and the plan to run for that.
+
+        The plan goes no further than the first length that is not timed, so that a bad guess costs
+        little. The gain may be a longer one's, or a dear first draft would hide a block that pays.
+        """
         most, cost, shorter = max(row.get(lead, 0) for row in offers), 1.0, 0
+        best, best_gain, first_untimed = None, 0.0, None
         for length in (length for length in _LENGTHS if length <= most):
-            samples = self._costs.get(self._key(len(offers), lead, length), ())
-            is_timed = len(samples) >= _ENOUGH_SAMPLES
-            guess = cost + (length - shorter) * _GUESSED_COST
-            cost, shorter = _lower_quartile(samples) if is_timed else guess, length
             plan = _plan(offers, lead, length, self._tokens)
+            timed = self._timed_cost(self._key(len(offers), lead, length))
+            if timed is None:
+                first_untimed = first_untimed or plan
+            cost, shorter = timed or cost + (length - shorter) * _GUESSED_COST, length
             tokens = sum(self._tokens(*choice) if choice else 1 for choice in plan.choices)
-            yield tokens / len(offers) / cost, plan
-            if not is_timed:
-                return
+            if (gain := tokens / len(offers) / cost) > best_gain:
+                best, best_gain = first_untimed or plan, gain
+        return best_gain, best
+
+    def _timed_cost(self, key: str) -> float | None:
+        samples = self._costs.get(key, ())
+        return _lower_quartile(samples) if len(samples) >= _ENOUGH_SAMPLES else None
 
     def _tokens(self, name: str, length: int) -> float:
         return self._stats[name].tokens(length)
@@ -158,13 +173,12 @@ class DraftPolicy:
     def _key(self, rows: int, name: str, length: int) -> str:
         return f"{name}, {length} drafts, batch {(rows - 1).bit_length()}, context {self._context}"
 
-    def _retime(self, context: int) -> None:
+    def _retime(self) -> None:
         """Each cost loses its worst samples, so that one more step with it must confirm it."""
         self._plain.clear()
-        if self._steps >= _RETIME_EVERY:
-            for key, samples in self._costs.items():
-                self._costs[key] = _samples(sorted(samples)[: _ENOUGH_SAMPLES - 1])
-        self._steps, self._context = 0, context
+        for key, samples in self._costs.items():
+            self._costs[key] = _samples(sorted(samples)[: _ENOUGH_SAMPLES - 1])
+        self._steps = 0
 
 
 class FixedLength(DraftPolicy):

@@ -2,15 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Protocol
 
 import numpy as np
 
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.draft_model import DraftModel
+from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.mtp import SHORTLIST, MtpHead
 
-_MATCHES = (3, 8, 24)  # The lengths of context to look for. The longest that is found wins.
+_MATCHES = (4, 9, 25)  # The lengths of context to look for. The longest that is found wins.
 _RECENT, _MOST_UNLISTED = 256, 0.08  # Of this many tokens, the share that a shortlist may miss.
 
 
@@ -79,23 +81,32 @@ class LookupDrafter:
         self._text = (
             np.maximum(prompt, 0).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
         )
-        self._found = ""
+        self._found: str | None = None  # What follows this step's match, once that is searched for.
 
     def offer(self, cache: ModelCache, most: int) -> int:
-        text, self._found = self._text, ""
-        for length in _MATCHES:
-            if (start := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
-                break
-            self._found = text[start + length : start + length + most + 1]
-        if 0 < len(self._found) <= most:  # The match reached the end, so the text is repeating.
-            self._found = (self._found * (most + 1))[: most + 1]
-        return most if self._found else 0
+        """The next token is not known yet, so this looks for the shortest match less that token."""
+        self._found = None
+        return most if _after_last_match(self._text, _MATCHES[0] - 1) else 0
 
     def follows(self, peek: Callable[[], int]) -> bool:
-        return ord(self._found[0]) == peek()
+        if self._found is None:
+            text = self._text + chr(max(peek(), 0))  # A sample from NaN logits is negative.
+            self._found = ""
+            for length in _MATCHES:
+                if not (found := _after_last_match(text, length)):
+                    break
+                self._found = found
+        return bool(self._found)
 
     def draft(self, length: int) -> list[int]:
-        return [*map(ord, self._found[1 : length + 1])]
+        """If too little follows the match, it reached the text's end, so the text is repeating."""
+        return [*map(ord, islice(cycle(self._found or ""), length))]
 
     def note(self, token: int) -> None:
         self._text += chr(token)
+
+
+def _after_last_match(text: str, length: int) -> str:
+    """What followed when the text's last `length` tokens last occurred, or "" if they are new."""
+    start = text.rfind(text[-length:], 0, len(text) - 1)
+    return "" if start < 0 else text[start + length : start + length + MAX_STEP_TOKENS]

@@ -40,7 +40,8 @@ from mlx_qnext.model.interface import LanguageModel
 
 NOT_A_NUMBER = -1  # Still a valid index, for the step that is submitted before it is read.
 
-_FIRST_LISTED = 256
+_FIRST_LISTED = 256  # Tokens with a count or a bias that a row has room for at first.
+_COUNT, _BIAS = 1, 2  # Columns of a listed token, after the token itself.
 _LOGPROB_ROWS = 256  # A row of logits is 1 MB.
 _GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature can overflow.
 
@@ -54,9 +55,9 @@ class Sampling:
         self._seed, self.position = random.Random(seed).getrandbits(62), 0
         self.is_greedy = options.temperature < _GREEDY_BELOW or options.top_k == 1
         has_top_k = 0 < options.top_k < vocab_size
-        sorts = options.top_k if has_top_k else vocab_size * (options.top_p < 1)
+        sorted_tokens = options.top_k if has_top_k else vocab_size if options.top_p < 1 else 0
         # How many of the best tokens compete, or 0 if all do and they need no sorting.
-        self.candidates = 1 if self.is_greedy else sorts
+        self.candidates = 1 if self.is_greedy else sorted_tokens
         self.top_logprobs = options.top_logprobs if options.logprobs else None
         settings = {
             "temperature": 1.0 if self.is_greedy else options.temperature,
@@ -71,16 +72,16 @@ class Sampling:
         self._row.view(np.float32)[:KEY] = [settings[name] for name in SETTINGS]
         self._places: dict[int, int] = {}
         for token, bias in (options.logit_bias or {}).items():
-            self._add(token, 2, bias)
+            self._add(token, _BIAS, bias)
         penalties = options.presence_penalty, options.frequency_penalty
-        self._counts = any(penalties) or options.repetition_penalty != 1
-        self.is_penalized = self._counts or bool(self._places)
+        self._keeps_counts = any(penalties) or options.repetition_penalty != 1
+        self.is_penalized = self._keeps_counts or bool(self._places)
 
     def record(self, token: int) -> None:
         """The reply has gained a token."""
         self.position += 1
-        if self._counts:
-            self._add(token, 1, 1)
+        if self._keeps_counts:
+            self._add(token, _COUNT, 1)
 
     def row(self, unrecorded: int) -> np.ndarray:
         """For sampling after this many tokens that it has not recorded."""
@@ -153,12 +154,9 @@ class Sampler:
     def perturb(self, rows: Sequence[Sampling], tokens: mx.array, length: int) -> Perturb | None:
         """For `length` drafts after each row's unrecorded token [B]."""
         plan = _Plan.of(rows)._replace(top_logprobs=-1)
-        is_plain = not (plan.penalizes or plan.draws)
-        return (
-            None
-            if is_plain
-            else _Perturb(self._run, self._offsets, plan, rows, tokens[:, None], length)
-        )
+        if not (plan.penalizes or plan.draws):
+            return None
+        return _Perturb(self._run, self._offsets, plan, rows, tokens[:, None], length)
 
     def warm_up(self, defaults: Iterable[Options], dtype: mx.Dtype) -> None:
         """Compile what these options need, alone and in a batch, for a step and for a block."""
@@ -224,23 +222,23 @@ class _Plan(NamedTuple):
 @dataclass(frozen=True)
 class _Perturb:
     run: Callable[..., Samples]
-    offsets: Compiled
+    make_offsets: Compiled
     plan: _Plan
     rows: Sequence[Sampling]
     tokens: mx.array  # [B, 1]
     length: int
 
     def __call__(self, candidates: mx.array, first: int) -> mx.array:
-        return _take(self._offsets[:, first : first + candidates.shape[1]], candidates)
+        return _take(self.offsets[:, first : first + candidates.shape[1]], candidates)
 
     def sample(self, logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
         inputs = mx.concatenate([self.tokens, *drafts], axis=1)
         return self.run(self.plan, self.rows, logits, inputs).tokens
 
     @cached_property
-    def _offsets(self) -> mx.array:
+    def offsets(self) -> mx.array:
         steps, table = (self.plan.penalizes, self.plan.draws), _table(self.rows, 1)
-        return self.offsets((steps, len(table)), table, self.tokens, self.length, *steps)
+        return self.make_offsets((steps, len(table)), table, self.tokens, self.length, *steps)
 
 
 def _table(rows: Sequence[Sampling], unrecorded: int) -> mx.array:

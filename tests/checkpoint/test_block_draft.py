@@ -88,12 +88,19 @@ def test_another_models_drafter_is_refused_by_name(model, cause):
     [
         ("mlx-community/Qwen3.8-27B-4bit", "z-lab/Qwen3.8-27B-DFlash2"),
         ("/models/qwen3.5-35b-a3b-mlx", "z-lab/Qwen3.5-35B-A3B-DFlash"),
+        ("/models/qwen3.5-35b-8bit", "z-lab/Qwen3.5-35B-A3B-DFlash"),
         ("Qwen/Qwen3.5-0.8B", None),
         ("/Qwen3.8-27B/other", None),
     ],
 )
 def test_the_published_drafter_is_found_by_the_models_name(model, drafter):
     assert published_drafter(model) == drafter
+
+
+def test_a_model_may_be_named_without_its_active_size():
+    config = published.parse_config(published.settings_of("Qwen--Qwen3.6-35B-A3B"))
+    source = published_source("incoai--Qwen3.6-35B-A3B-DFlash2")
+    assert open_drafter(source, "/models/qwen3.6-35b-8bit", config).config.name == "dflash2"
 
 
 def own(**changes):

@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_qnext as qn
+from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.engine.loading import plan_load
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.model.cache import ModelCache
@@ -170,6 +171,10 @@ def test_a_drafter_comes_from_the_hub_and_a_wrong_one_is_not_downloaded(mock_hub
         qn.load("demo", draft="Some/Spine")
     with pytest.raises(qn.QNextError, match="Some/Spark is only a drafter"):
         qn.load("Some/Spark")
+    mock_hub.publish("Some/Qwen3.5-27B-DSpark", files)
+    model = shutil.copytree(DEMO_FOLDER, tmp_path / "Qwen3.6-27B")
+    with pytest.raises(qn.QNextError, match=r"it is for qwen3\.5-27b, and the model is qwen3\.6"):
+        qn.load(model, draft="Some/Qwen3.5-27B-DSpark")
     assert not mock_hub.downloads()
     plan = plan_load("demo", options := LoadOptions(draft="Some/Spark"))
     assert (plan.drafter.config.name, plan.mtp) == ("dspark", None)
@@ -184,12 +189,22 @@ def test_a_drafter_comes_from_the_hub_and_a_wrong_one_is_not_downloaded(mock_hub
         ({"draft": TRAINED, "speculate": False}, "Leave out draft, or speculate"),
         ({"draft": "demo"}, "Cannot draft with demo. It is not a DFlash"),
         ({"draft": "/no/such/drafter"}, "no folder /no/such/drafter"),
-        ({"draft": ""}, "Name a model folder"),
+        ({"draft": ""}, "'' is not a name. For draft, name a drafter's folder"),
+        ({"draft": "3"}, "no folder 3. For draft, .* goes in speculate or --draft-depth"),
+        ({"mtp": "off"}, "no folder off. For mtp, name a folder"),
+        ({"mtp": TRAINED}, "is only a drafter. .* give this as draft"),
     ],
 )
 def test_a_draft_option_that_cannot_work_is_refused(options, cause):
     with pytest.raises(qn.QNextError, match=cause):
         qn.load("demo", **options)
+
+
+def test_an_mtp_head_that_is_given_as_a_drafter_is_sent_to_its_own_option(tmp_path):
+    folder = drafters.write(tmp_path, "dflash")
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5_mtp"}))
+    with pytest.raises(qn.QNextError, match=r"is only an MTP head.* give this as mtp"):
+        qn.load("demo", draft=folder)
 
 
 def test_a_drafter_is_refused_as_a_model_and_where_nothing_speculates(qwen2_folder):

@@ -13,14 +13,15 @@ from mlx_qnext.kernels.autotune import Autotuner
 from mlx_qnext.model.cache import ModelCache
 
 
-def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1, most=5):
+def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1, most=5, growth=1):
     """Tokens per plain step's time, on a machine where a block of depth d takes cost(d) steps.
 
-    A block that follows a plain step takes `lone` times that.
+    A block that follows a plain step takes `lone` times that. With `growth=0` the context stays
+    short.
     """
     chance, made, spent, factor = random.Random(seed), 0, 0.0, lone
     while made < tokens:
-        if plan := policy.choose([{"head": most}], made):
+        if plan := policy.choose([{"head": most}], made * growth):
             choice = plan.lead
             accepted = next(
                 (n for n in range(choice[1]) if chance.random() >= acceptance), choice[1]
@@ -130,3 +131,30 @@ def test_a_batch_speculates_only_while_that_pays(rows, pays):
         else:
             policy.stepped(max(1, rows / 8), rows)
     assert drafted > 450 if pays else drafted < 50
+
+
+def test_a_cost_that_was_stored_on_a_busy_machine_is_replaced(tmp_path):
+    def run(cost, tokens):
+        policy = DraftPolicy(Autotuner(tmp_path / "tuning.json"), "model")
+        speed = simulate(policy, 0.9, lambda length: cost, tokens, most=1, growth=0)
+        policy.save()
+        return speed
+
+    assert run(5, 1500) < 1 and run(1.1, 1500) > 1.2
+    assert run(1.1, 40) > 1.4
+    written = (tmp_path / "tuning.json").stat().st_mtime_ns
+    run(1.15, 100)
+    assert (tmp_path / "tuning.json").stat().st_mtime_ns == written
+
+
+def test_costs_are_confirmed_though_short_and_long_contexts_alternate():
+    simulate(policy := DraftPolicy(), 0.9, lambda length: 1.1 + 9 * (length > 1), 600, growth=0)
+    for _ in range(8):
+        speed = simulate(policy, 0.9, lambda length: 1.1, 400, growth=0)
+        policy.choose([{"head": 5}], 100_000)
+    assert speed > 3
+
+
+def test_a_long_block_is_found_though_no_short_one_would_pay():
+    """A block drafter costs as much for one draft as for seven."""
+    assert simulate(DraftPolicy(), 0.8, lambda length: 2.4 + 0.05 * length, most=7) > 1.35

@@ -125,12 +125,12 @@ def test_lookup_offers_what_followed_before(history, following, most):
     drafter = LookupDrafter(history[:1])
     for token in history[1:]:
         drafter.note(token)
-    earlier = [n for n in range(3, len(history)) if history[n - 3 : n] == history[-3:]]
-    if (depth := drafter.offer(None, most)) and drafter.follows(lambda: following):
-        drafts = [following, *drafter.draft(depth)]
-        assert any([*history, *drafts][n : n + depth + 1] == drafts for n in earlier)
-    else:
-        assert not earlier or {history[n] for n in earlier} != {following}
+    text = [*history, following]
+    ends = [n for k in (4, 9, 25) for n in range(k, len(text)) if text[n - k : n] == text[-k:]]
+    assert bool(drafter.offer(None, most) and drafter.follows(lambda: following)) == bool(ends)
+    if ends:  # The last of the longest matches.
+        drafts = drafter.draft(most)
+        assert [*text, *drafts][ends[-1] :][:most] == drafts and len(drafts) == most
 
 
 def test_lookup_serves_a_model_with_no_head(tmp_path):

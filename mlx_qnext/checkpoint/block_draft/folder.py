@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlx_qnext.checkpoint.block_draft.published import published_drafter
 from mlx_qnext.checkpoint.draft_config import QWEN3, naming_drafter, parse_draft_config
+from mlx_qnext.checkpoint.hub_cache import HubName
 from mlx_qnext.checkpoint.names import release_of
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.checkpoint.stored import Stored
@@ -75,10 +76,14 @@ def open_drafter(
     draft: str | os.PathLike[str] | Source, model: str, target: ModelConfig
 ) -> DraftCheckpoint:
     """The drafter in a folder or on the hub, for the model with this name and config."""
+    if isinstance(draft, str) and HubName.parse(draft):
+        with naming_drafter(draft):  # Before gigabytes are downloaded.
+            _require_release(draft, model)
     source = draft if isinstance(draft, Source) else Source.find(draft, "draft")
     with naming_drafter(source.name):
         config = parse_draft_config(source.settings)
-        _require_match(source.name, config, model, target)
+        _require_sizes(config, model, target)
+        _require_release(source.name, model)
         tensors = _normalized(source.tensors())
         offsets = _token_offsets(tensors, config)
         table = draft_tensors(config, own_head=LM_HEAD in tensors)
@@ -112,25 +117,30 @@ def draft_tensors(config: DraftConfig, own_head: bool = False) -> Table:
     return table
 
 
-def _require_match(name: str, config: DraftConfig, model: str, target: ModelConfig) -> None:
-    """Releases of one size have the same shapes, so only their names tell them apart."""
-    layers, ours, theirs = len(target.layers), release_of(model), release_of(name)
+def _require_sizes(config: DraftConfig, model: str, target: ModelConfig) -> None:
+    layers = len(target.layers)
     sizes = {
         "a hidden size of {}": (config.body.hidden_size, target.hidden_size),
         "a vocabulary of {}": (config.body.vocab_size, target.vocab_size),
         "{} layers": (config.target_layers or layers, layers),
         "at least {} layers": (max(config.taps[-1] + 1, layers), layers),
     }
-    causes = [
-        f"It is for a model with {text.format(wanted)}, and {model} has {found}."
-        for text, (wanted, found) in sizes.items()
-        if wanted != found
-    ]
+    for text, (wanted, found) in sizes.items():
+        if wanted != found:
+            cause = f"It is for a model with {text.format(wanted)}, and {model} has {found}."
+            raise _wrong_drafter(cause, model)
+
+
+def _require_release(name: str, model: str) -> None:
+    """Releases of one size have the same shapes, so only their names tell them apart."""
+    ours, theirs = release_of(model), release_of(name)
     if ours and theirs and ours != theirs:
-        causes.append(f"By their names, it is for {theirs}, and the model is {ours}.")
-    if causes:
-        remedy = published_drafter(model) or "a drafter that was trained for this model"
-        raise QNextError(f"{causes[0]} Use {remedy}.")
+        raise _wrong_drafter(f"By their names, it is for {theirs}, and the model is {ours}.", model)
+
+
+def _wrong_drafter(cause: str, model: str) -> QNextError:
+    remedy = published_drafter(model) or "a drafter that was trained for this model"
+    return QNextError(f"{cause} Use {remedy}.")
 
 
 def _normalized(tensors: StoredTensors) -> StoredTensors:
