@@ -8,7 +8,6 @@ Decoding is greedy, in float32, with a fixed draft length, so the counts do not 
 from pathlib import Path
 
 import mlx_qnext as qn
-from mlx_qnext.engine.drafters import LookupDrafter
 
 DFLASH2 = Path(__file__).parents[1] / "tests" / "data" / "demo-dflash2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,11 +45,7 @@ EDITS = [
 def report(label: str, model: str, questions: list[str], length: int, **options: object) -> None:
     """If the model has a drafter with weights, lookup is left out."""
     with qn.load(model, dtype="float32", speculate=length, **options) as engine:
-        if (speculator := engine.speculator).draft_model:
-            every = speculator.drafters
-            speculator.drafters = lambda prompt: [
-                drafter for drafter in every(prompt) if not isinstance(drafter, LookupDrafter)
-            ]
+        engine.speculator.uses_lookup = not engine.speculator.draft_model
         chats = ([{"role": "user", "content": question}] for question in questions)
         usages = [engine.chat(x, temperature=0, max_tokens=128).usage for x in chats]
         tokens, drafts, accepted = (

@@ -53,6 +53,7 @@ class Finding:
     label: str
     text: str
     fault: str | None = None  # What is wrong, in a sentence or two.
+    remedy: str = "Download the model again, or convert it from its original release."
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ def _perplexity(probe: _Probe, logprobs: np.ndarray) -> Finding:
 
 
 def _acceptance(engine: DirectEngine, probe: _Probe) -> Finding:
+    assert engine.speculator
+    engine.speculator.uses_lookup = False  # In a reply that repeats itself, it would hide a fault.
     asked = [{"role": "user", "content": probe.question}]
     try:
         usage = engine.chat(asked, temperature=0, max_tokens=_REPLY_TOKENS).usage
@@ -168,7 +171,8 @@ def _acceptance(engine: DirectEngine, probe: _Probe) -> Finding:
     if drafted >= _FEWEST_DRAFTS and accepted < MIN_ACCEPTANCE * drafted:
         fault = "Hardly any draft is accepted, so the drafter is damaged or is another model's."
     share = f" ({accepted / drafted:.0%})" if drafted else ""
-    return Finding("drafter", f"{accepted} of {drafted} drafts accepted{share}", fault)
+    remedy = "Name this model's own with --mtp or --draft, or run it with --no-speculate."
+    return Finding("drafter", f"{accepted} of {drafted} drafts accepted{share}", fault, remedy)
 
 
 def _norms(source: Source, options: LoadOptions, probe: _Probe, loss: float) -> Finding:

@@ -1,7 +1,8 @@
 """Reads a block drafter's config.json, in the format of z-lab and SpecForge or of speculators.
 
-A drafter that is wired wrongly still runs, and only drafts badly. So a setting that is not known
-here is refused, and never ignored.
+A drafter that is wired wrongly still runs, and only drafts badly. So an unknown key in
+`dflash_config` is refused, as is a value that is not implemented. The top level also holds
+transformers' bookkeeping, so unknown keys there are ignored.
 """
 
 from collections.abc import Iterator
@@ -74,18 +75,21 @@ def parse_draft_config(settings: Settings) -> DraftConfig:
     kind, body = _kind(flat), _body(flat)
     sliding = _sliding_layers(flat, len(body.layers))
     is_causal, anchor_drafts = flat.get("is_causal"), flat.get("sample_from_anchor")
-    sliding_is_causal = not flat.get("sliding_window_non_causal")
+    # Two settings have other defaults in speculators.
+    is_speculators = "speculators_model_type" in flat
+    block_size = flat.get("block_size", 8 if is_speculators else 16)
+    non_causal = flat.get("sliding_window_non_causal", is_speculators and kind == "dflash2")
     target_layers = count(flat, "num_target_layers") if flat.get("num_target_layers") else None
     config = DraftConfig(
         body,
         taps=_taps(flat),
         target_layers=target_layers,
-        block_size=_within("block_size", flat.get("block_size", 16), 2, _LARGEST_BLOCK),
+        block_size=_within("block_size", block_size, 2, _LARGEST_BLOCK),
         mask_token=_within("mask_token_id", flat.get("mask_token_id"), 0, body.vocab_size - 1),
         anchor_drafts=kind == "dspark" if anchor_drafts is None else anchor_drafts,
         sliding=sliding,
         window=_window(flat) if any(sliding) else 0,
-        sliding_is_causal=sliding_is_causal if is_causal is None else is_causal,
+        sliding_is_causal=not non_causal if is_causal is None else is_causal,
         full_is_causal=bool(is_causal),
         draft_vocab_size=count(flat, "draft_vocab_size", body.vocab_size),
         conv=_conv(flat, body) if kind == "dflash2" else None,

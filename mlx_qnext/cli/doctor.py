@@ -12,7 +12,6 @@ from mlx_qnext.bench.launches import decode_launches
 from mlx_qnext.bench.machine import describe_machine
 from mlx_qnext.bench.shapes import SHAPES, random_source
 from mlx_qnext.bench.verify import verify
-from mlx_qnext.checkpoint.hub import locate
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.cli.options import model_argument
 from mlx_qnext.cli.precision import ADVICE, prefers_float16
@@ -156,13 +155,14 @@ def _check_model(source: Source, options: LoadOptions, verifies: bool) -> list[b
 
 
 def _report_verdict(source: Source, options: LoadOptions) -> bool:
-    faults = []
+    failed = []
     for finding in verify(source, options):
         _line(finding.label, finding.text)
-        faults += [finding.fault] if finding.fault else []
-    remedy = "Download the model again, or convert it from its original release."
-    _line("verdict", f"FAILED. {' '.join(faults)} {remedy}" if faults else "passed")
-    return not faults
+        failed += [finding] if finding.fault else []
+    faults = " ".join(str(finding.fault) for finding in failed)
+    # A damaged model is found before its drafter, which then fails through no fault of its own.
+    _line("verdict", f"FAILED. {faults} {failed[0].remedy}" if failed else "passed")
+    return not failed
 
 
 def _report_fit(source: Source, options: LoadOptions) -> LoadPlan | None:
@@ -172,7 +172,7 @@ def _report_fit(source: Source, options: LoadOptions) -> LoadPlan | None:
     plan = open_model(source, options)
     # A wrong name is an error, and must not be reported as a model that does not fit.
     if options.mtp is not None:
-        locate(options.mtp, "mtp")
+        Source.find(options.mtp, "mtp")
     if options.drafter is not None and isinstance(plan, NativePlan):
         plan = plan.drafting_with(options.drafter)
     needs, chunk = plan.memory.footprint, plan.memory.chunk

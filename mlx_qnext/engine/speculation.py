@@ -46,6 +46,7 @@ class Speculator:
     ) -> None:
         self.model, self.policy = model, policy
         self.draft_model, self.no_head = draft_model, no_head
+        self.uses_lookup = True  # Without it, the counts of drafts are the draft model's alone.
         self._agreed = Compiled(model.kernels, _agreed)
 
     @property
@@ -54,10 +55,12 @@ class Speculator:
 
     def drafters(self, prompt: Sequence[int]) -> list[Drafter]:
         """A sequence's drafters, the cheapest first."""
+        drafters: list[Drafter] = [LookupDrafter(prompt)] if self.uses_lookup else []
         if self.mtp and self.mtp.shortlist:
-            return [LookupDrafter(prompt), MtpDrafter(self.mtp, prompt)]
-        model = self.draft_model
-        return [LookupDrafter(prompt), *([ModelDrafter(model)] if model else [])]
+            drafters.append(MtpDrafter(self.mtp, prompt))
+        elif self.draft_model:
+            drafters.append(ModelDrafter(self.draft_model))
+        return drafters
 
     def agreed(self, tokens: mx.array, sampled: mx.array, lengths: Sequence[int]) -> mx.array:
         """For each row of a verify pass [B, T]: one, plus its drafts up to the first wrong one."""

@@ -14,6 +14,7 @@ from mlx_qnext.engine import loading, process
 from mlx_qnext.engine.memory import useful_context
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.offload.expert_files import ExpertFiles
+from tests.support import drafters
 from tests.support.drafters import TRAINED
 from tests.support.engines import active_bytes
 from tests.support.terminal import in_process
@@ -117,6 +118,17 @@ def test_it_measures_the_block_drafter_that_is_named(quantized, report):
 def test_a_damaged_drafter_is_caught(quantized, planted, report):
     lines = report(planted(quantized, r"mtp\.norm\.weight", lambda x: -2 - x))
     assert lines["verdict"].startswith("FAILED. Hardly any draft is accepted")
+
+
+@pytest.mark.lengthy
+def test_a_reply_that_copies_its_prompt_does_not_hide_a_useless_drafter(
+    report, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(verify, "_TOY_QUESTION", "Repeat: the big red cat sat on a blue mat")
+    lines = report("demo", "--draft", drafters.write(tmp_path, "dflash2"))
+    assert lines["drafter"].startswith("0 of ")
+    verdict = lines["verdict"]
+    assert verdict.startswith("FAILED. Hardly any draft") and "Download the model" not in verdict
 
 
 @pytest.mark.lengthy

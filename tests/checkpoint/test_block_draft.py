@@ -103,6 +103,20 @@ def test_a_model_may_be_named_without_its_active_size():
     assert open_drafter(source, "/models/qwen3.6-35b-8bit", config).config.name == "dflash2"
 
 
+@pytest.mark.parametrize(
+    ("kind", "drafts", "is_causal"),
+    [("dflash", 7, True), ("dflash2", 7, False), ("dspark", 8, True)],
+)
+def test_settings_that_speculators_leaves_out_have_its_defaults(kind, drafts, is_causal):
+    """As in the config classes of speculators 0.9.0."""
+    settings = drafters.CONFIGS["dflash2"]["dflash_config"] | drafters.CONFIGS["speculators"]
+    for key in ("block_size", "sample_from_anchor", "sliding_window_non_causal"):
+        del settings[key]
+    del settings["markov_rank"], settings["draft_vocab_size"]  # DFlash 2 cannot have these.
+    config = parse_draft_config(settings | {"speculators_model_type": kind})
+    assert (config.drafts, config.sliding_is_causal) == (drafts, is_causal)
+
+
 def own(**changes):
     return {"dflash_config": drafters.CONFIGS["dflash2"]["dflash_config"] | changes}
 

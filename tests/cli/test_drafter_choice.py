@@ -68,6 +68,11 @@ def test_a_resumed_chat_keeps_its_drafter_while_that_can_run(tmp_path, monkeypat
     assert f"without the drafter {folder}" in chat("--resume")
 
 
+def test_a_resumed_chat_says_that_its_drafter_has_left_the_cache(mock_hub, capsys):
+    assert LoadFlags().plan("demo", drafter="Some/Drafter").drafter is None
+    assert "without the drafter Some/Drafter, which is not downloaded" in capsys.readouterr().err
+
+
 def test_a_split_refuses_a_drafter(capsys):
     status, _, said = in_process(
         capsys, "generate", "demo", "Hi", "--split", "tensor", "--draft", TRAINED

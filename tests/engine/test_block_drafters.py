@@ -21,9 +21,9 @@ def load(draft=TRAINED, speculate=7, **options):
     """An engine that drafts with `draft` alone. `drafted` has each anchor's position and drafts."""
     engine = qn.load("demo", draft=draft, speculate=speculate, dtype="float32", **options)
     speculator, drafter = engine.speculator, engine.speculator.draft_model
-    every, make_drafts, engine.drafted = speculator.drafters, drafter.draft, []
+    make_drafts, engine.drafted = drafter.draft, []
     engine.batches = set()
-    speculator.drafters = lambda prompt: [x for x in every(prompt) if x.name != "lookup"]
+    speculator.uses_lookup = False
 
     def noting(tokens, cache, length, perturb):
         drafts, after = make_drafts(tokens, cache, length, perturb)

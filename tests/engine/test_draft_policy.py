@@ -134,17 +134,14 @@ def test_a_batch_speculates_only_while_that_pays(rows, pays):
 
 
 def test_a_cost_that_was_stored_on_a_busy_machine_is_replaced(tmp_path):
-    def run(cost, tokens):
+    def stored_after(cost):
         policy = DraftPolicy(Autotuner(tmp_path / "tuning.json"), "model")
-        speed = simulate(policy, 0.9, lambda length: cost, tokens, most=1, growth=0)
+        simulate(policy, 0.9, lambda length: cost, 300, most=1)
         policy.save()
-        return speed
+        return [*Autotuner(tmp_path / "tuning.json").recall("model").values()]
 
-    assert run(5, 1500) < 1 and run(1.1, 1500) > 1.2
-    assert run(1.1, 40) > 1.4
-    written = (tmp_path / "tuning.json").stat().st_mtime_ns
-    run(1.15, 100)
-    assert (tmp_path / "tuning.json").stat().st_mtime_ns == written
+    # The last is too near the one before it to be worth a write.
+    assert [stored_after(cost) for cost in (5, 1.1, 1.15)] == [[5], [1.1], [1.1]]
 
 
 def test_costs_are_confirmed_though_short_and_long_contexts_alternate():

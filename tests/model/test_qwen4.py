@@ -201,7 +201,7 @@ def test_an_engine_drafts_the_same_in_the_ways_of_a_gpu(folder, monkeypatch, way
 
     def reply():
         engine = qn.load(folder, speculate=1)
-        engine.speculator.drafters = lambda x, every=engine.speculator.drafters: every(x)[1:]
+        engine.speculator.uses_lookup = False
         return engine.generate(TOKENS[:9], logprobs=True, **options), engine.speculator.mtp
 
     expected, _ = reply()
@@ -222,7 +222,7 @@ def test_a_block_drafter_reads_the_mean_of_the_streams(folder, tmp_path):
 def test_a_batch_with_a_drafter_gets_the_plain_replies(folder, tmp_path, drafter):
     draft = drafters.write_for_tiny(tmp_path, drafter) if drafter != "mtp" else None
     drafting, plain = qn.load(folder, draft=draft, speculate=4), qn.load(folder, speculate=False)
-    drafting.speculator.drafters = lambda x, every=drafting.speculator.drafters: every(x)[1:]
+    drafting.speculator.uses_lookup = False
     # With only two tokens to sample from, some of the head's drafts are right.
     options = {"temperature": 0.3, "seed": 1, "max_tokens": 12, "logit_bias": {5: 100, 6: 100}}
     options["logprobs"], prompts = True, [TOKENS[:6], TOKENS[3:16]]
