@@ -88,12 +88,33 @@ def test_another_models_drafter_is_refused_by_name(model, cause):
     [
         ("mlx-community/Qwen3.8-27B-4bit", "z-lab/Qwen3.8-27B-DFlash2"),
         ("/models/qwen3.5-35b-a3b-mlx", "z-lab/Qwen3.5-35B-A3B-DFlash"),
+        ("/models/qwen3.5-35b-8bit", "z-lab/Qwen3.5-35B-A3B-DFlash"),
         ("Qwen/Qwen3.5-0.8B", None),
         ("/Qwen3.8-27B/other", None),
     ],
 )
 def test_the_published_drafter_is_found_by_the_models_name(model, drafter):
     assert published_drafter(model) == drafter
+
+
+def test_a_model_may_be_named_without_its_active_size():
+    config = published.parse_config(published.settings_of("Qwen--Qwen3.6-35B-A3B"))
+    source = published_source("incoai--Qwen3.6-35B-A3B-DFlash2")
+    assert open_drafter(source, "/models/qwen3.6-35b-8bit", config).config.name == "dflash2"
+
+
+@pytest.mark.parametrize(
+    ("kind", "drafts", "is_causal"),
+    [("dflash", 7, True), ("dflash2", 7, False), ("dspark", 8, True)],
+)
+def test_settings_that_speculators_leaves_out_have_its_defaults(kind, drafts, is_causal):
+    """As in the config classes of speculators 0.9.0."""
+    settings = drafters.CONFIGS["dflash2"]["dflash_config"] | drafters.CONFIGS["speculators"]
+    for key in ("block_size", "sample_from_anchor", "sliding_window_non_causal"):
+        del settings[key]
+    del settings["markov_rank"], settings["draft_vocab_size"]  # DFlash 2 cannot have these.
+    config = parse_draft_config(settings | {"speculators_model_type": kind})
+    assert (config.drafts, config.sliding_is_causal) == (drafts, is_causal)
 
 
 def own(**changes):
