@@ -2,35 +2,22 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 from mlx_lm.generate import BatchGenerator, generate_step, generation_stream, wired_limit
-from mlx_lm.models import gated_delta
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.checkpoint.tensors import Tensors
 from mlx_qnext.errors import QNextError
-from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.kernels.cuda import PRELUDE
-
-# Metal promotes a 16-bit float that meets a float, where CUDA finds the operator ambiguous.
-_MIXED_OPERATORS = "".join(
-    f"inline __device__ float operator{sign}({a} a, {b} b) {{ return float(a) {sign} float(b); }}\n"
-    for sign in "*-"
-    for narrow in ("__nv_bfloat16", "__half")
-    for a, b in (("float", narrow), (narrow, "float"))
-)
 
 
 class Baseline:
@@ -96,36 +83,3 @@ class Baseline:
         cache, token = make_prompt_cache(self._model), mx.array([[0]])
         mx.eval(self._model(token, cache=cache), [layer.state for layer in cache])
         return count_launches(self._model(token, cache=cache), [layer.state for layer in cache])
-
-
-@contextmanager
-def its_metal_kernel(gated_delta: Any = gated_delta) -> Iterator[None]:
-    """On CUDA, run mlx-lm's or mlx-vlm's own Metal kernel through our prelude, within the block.
-
-    Otherwise it would run the recurrence token by token, which is slower than on any Mac.
-    """
-    if gpu_backend() != "cuda":
-        yield
-        return
-    with_metal = {
-        "metal": SimpleNamespace(is_available=lambda: True),
-        "fast": SimpleNamespace(**vars(mx.fast) | {"metal_kernel": _on_cuda}),
-    }
-    with patch.object(gated_delta, "mx", SimpleNamespace(**vars(mx) | with_metal)):
-        kernels = {
-            "_gated_delta_kernel": gated_delta._make_gated_delta_kernel(),
-            "_gated_delta_kernel_masked": gated_delta._make_gated_delta_kernel(has_mask=True),
-            "_gated_delta_kernel_packed": gated_delta._make_gated_delta_packed_kernel(),
-        }
-        with patch.multiple(gated_delta, **kernels):
-            yield
-
-
-def _on_cuda(
-    name: str, input_names: list[str], output_names: list[str], source: str
-) -> Callable[..., list[mx.array]]:
-    # Metal passes the scalar T as a reference, and CUDA as a pointer.
-    inputs = ["T_pointer" if each == "T" else each for each in input_names]
-    source, header = "const int T = *T_pointer;" + source, PRELUDE.read_text(encoding="utf-8")
-    header += _MIXED_OPERATORS
-    return mx.fast.cuda_kernel(name, inputs, output_names, source, header)  # type: ignore[return-value]

@@ -1,6 +1,7 @@
 """Runs the groups of rows for one model: the baseline's, then ours on one load of the weights."""
 
 import traceback
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,8 +12,10 @@ from typing import Any, Protocol, cast
 from mlx_qnext.bench import drafting
 from mlx_qnext.bench.block_drafting import BlockDrafting, drafter_for
 from mlx_qnext.bench.first_token import late_turn, picture_waits, startup_waits
+from mlx_qnext.bench.lending import lend_to_mlx_lm, lend_to_mlx_vlm
 from mlx_qnext.bench.long_context import quantized_kv
 from mlx_qnext.bench.measure import (
+    FIT,
     Figures,
     Ours,
     Runtime,
@@ -28,12 +31,7 @@ from mlx_qnext.bench.restart import disk_cache
 from mlx_qnext.bench.serving import batch_decode, engine_steps, lone_request, served_streams
 from mlx_qnext.bench.shapes import SHAPES, random_source, random_tensors, shape_folder, with_tower
 from mlx_qnext.bench.traffic import bytes_per_token
-from mlx_qnext.bench.vlm_baseline import (
-    VlmBaseline,
-    its_recurrence_kernel,
-    load_in_mlx_vlm,
-    require_mlx_vlm,
-)
+from mlx_qnext.bench.vlm_baseline import VlmBaseline, load_in_mlx_vlm, require_mlx_vlm
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.loading import LoadedModel, NativePlan, build, open_model, plan_load
@@ -45,6 +43,7 @@ from mlx_qnext.model.model import Model
 
 MLX_LM, MLX_VLM, OURS = "mlx-lm", "mlx-vlm", "mlx-qnext"
 _SMALL_MODEL_GB = 4  # The start-up time of a larger model only measures the disk.
+_FITTING_SHARE = 0.85  # Of the memory. The rest is for an MTP head, or the baseline's scratch.
 
 
 class Watcher(Protocol):
@@ -96,6 +95,7 @@ def compare(
     return {
         "model": name,
         "random_weights": bool(shape),
+        "layers": len(plan.checkpoint.config.layers),
         "baseline": run.baseline,
         **run.figures,
         "budgets": budgets,
@@ -110,7 +110,10 @@ class _Comparison:
         if workload.layers:
             if not self.shape:
                 raise QNextError(f"--layers cuts only a shape, and {name} is none. Leave it out.")
-            self.shape = self.shape | {"num_hidden_layers": workload.layers}
+            count = (
+                _most_layers(self.shape, workload) if workload.layers == FIT else workload.layers
+            )
+            self.shape = self.shape | {"num_hidden_layers": count}
         try:
             self.source = random_source(self.shape) if self.shape else Source.find(name)
         except QNextError as error:
@@ -147,12 +150,12 @@ class _Comparison:
         return self._mlx_lm() if self.baseline == MLX_LM else self._mlx_vlm()
 
     def _mlx_vlm(self) -> Iterator[Figures]:
-        if self.shape:
-            with shape_folder(with_tower(self._name, self.shape), weights=False) as folder:
-                model = load_in_mlx_vlm(folder, is_shape=True)
-        else:
-            model = load_in_mlx_vlm(self.source.folder, is_shape=False)
-        with its_recurrence_kernel():
+        with lend_to_mlx_vlm():
+            if self.shape:
+                with shape_folder(with_tower(self._name, self.shape), weights=False) as folder:
+                    model = load_in_mlx_vlm(folder, is_shape=True)
+            else:
+                model = load_in_mlx_vlm(self.source.folder, is_shape=False)
             yield from self._one_stream(VlmBaseline(model))
 
     def _one_stream(self, baseline: Runtime) -> Iterator[Figures]:
@@ -161,10 +164,10 @@ class _Comparison:
                 yield timing(baseline, self._workload, self._vocab_size)
 
     def _mlx_lm(self) -> Iterator[Figures]:
-        from mlx_qnext.bench.baseline import Baseline, its_metal_kernel  # It imports mlx-lm.
+        from mlx_qnext.bench.baseline import Baseline  # It imports mlx-lm.
 
         source, workload = self.source, self._workload
-        with its_metal_kernel():
+        with lend_to_mlx_lm():
             if self.shape:
                 baseline = Baseline.from_tensors(source.settings, random_tensors(source.settings))
             else:
@@ -287,9 +290,22 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)} ({place.filename}, line {place.lineno})."
 
 
+def _most_layers(shape: dict[str, Any], workload: Workload) -> int:
+    """That fit in memory, in whole periods of the shape's layers, and at least one period."""
+    period = shape["full_attention_interval"]
+    options = LoadOptions(memory=int(_FITTING_SHARE * machine_memory()))
+
+    def is_too_many(count: int) -> bool:
+        plan = open_model(random_source(shape | {"num_hidden_layers": count}), options)
+        return plan.memory.longest_context < max(workload.final_context, workload.longest_prompt)
+
+    counts = range(2 * period, shape["num_hidden_layers"] + 1, period)
+    return period * (1 + bisect_left(counts, True, key=is_too_many))
+
+
 def _can_run_resident(name: str, plan: NativePlan, workload: Workload) -> bool:
     """Raises if the model cannot, unless it is only too large and there are budgets to run."""
-    context = max(max(workload.prompt, workload.long_prompt) + workload.generated, workload.soak)
+    context = workload.final_context
     longest, weights = max(context, workload.longest_prompt), plan.checkpoint.weights
     if plan.memory.longest_context < longest and workload.budgets:
         return False
@@ -298,7 +314,8 @@ def _can_run_resident(name: str, plan: NativePlan, workload: Workload) -> bool:
     if plan.memory.longest_context < longest:
         raise QNextError(
             f"{name} with {longest:,} tokens of context does not fit this machine's memory. "
-            "Choose a smaller model or a shorter --long-prompt, or for an MoE give a --budget."
+            "Choose a smaller model or a shorter --long-prompt, cut a shape with --layers fit, "
+            "or for an MoE give a --budget."
         )
     experts = [weight for key, weight in weights.items() if weights.table[key].offloadable]
     is_widened = any(weight.running_type(weights.dtype) != weights.dtype for weight in experts)

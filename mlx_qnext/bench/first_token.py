@@ -12,9 +12,10 @@ import mlx.core as mx
 import numpy as np
 from PIL import Image
 
+from mlx_qnext.bench.lending import lend_to_mlx_vlm
 from mlx_qnext.bench.measure import Figures, random_chat, seconds, settled_memory
 from mlx_qnext.bench.shapes import random_source
-from mlx_qnext.bench.vlm_baseline import its_recurrence_kernel, load_in_mlx_vlm, require_mlx_vlm
+from mlx_qnext.bench.vlm_baseline import load_in_mlx_vlm, require_mlx_vlm
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.engine.engine import DirectEngine, Messages
 from mlx_qnext.engine.loading import build, plan_load
@@ -95,8 +96,8 @@ def picture_waits(folder: Path, is_shape: bool, side: int, runs: int) -> Figures
     size = settings["vision_config"]["patch_size"]
     area = sum(token < 0 for token in prompt) * (2 * size) ** 2  # As we have scaled the image.
     processor = Qwen3VLImageProcessor(patch_size=size, min_pixels=area, max_pixels=area)
-    model = load_in_mlx_vlm(folder, is_shape)
-    with its_recurrence_kernel():
+    with lend_to_mlx_vlm():
+        model = load_in_mlx_vlm(folder, is_shape)
         return {"picture_tokens": len(prompt), "picture": ours, "picture_baseline": wait(theirs)}
 
 

@@ -28,6 +28,7 @@ Figures = dict[str, float]
 USUAL_GROUPS = ("decode", "long", "turns", "batch", "verify", "mtp")
 _BLOCK_GROUPS = ("dflash", "dflash-batch", "dflash-long")
 GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv", "disk", *_BLOCK_GROUPS)
+FIT = "fit"  # As many layers as fit in memory.
 
 _WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
 _QUESTION_WORDS, _ANSWER_WORDS = 60, 240
@@ -51,7 +52,7 @@ class Workload:
     budgets: tuple[str, ...] = ()
     groups: tuple[str, ...] = USUAL_GROUPS
     clients: tuple[int, ...] = ()  # The numbers of streams through the server.
-    layers: int = 0  # What a shape is cut to.
+    layers: int | str = 0  # What a shape is cut to: a count, or FIT.
     baseline: bool = True
     against: str | None = None  # The folder of an earlier release.
     draft: str | None = None  # A block drafter, or the name of its shape.
@@ -61,6 +62,11 @@ class Workload:
     def context(self) -> int:
         """The length for the rows that decode at a long context."""
         return self.long_prompt or self.prompt
+
+    @property
+    def final_context(self) -> int:
+        """The most tokens that a sequence has at the end of its reply."""
+        return max(max(self.prompt, self.long_prompt) + self.generated, self.soak)
 
     @property
     def needs_baseline(self) -> bool:

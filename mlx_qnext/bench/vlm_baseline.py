@@ -5,7 +5,6 @@ It is not a dependency, so each function imports it.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,6 @@ import mlx.core as mx
 from mlx_qnext.bench.shapes import random_tensors
 from mlx_qnext.checkpoint.config import read_config
 from mlx_qnext.errors import QNextError, first_line
-
-NOT_LENT = (
-    "On CUDA, mlx-vlm gets its Metal kernel for the recurrence, but not those for sparse "
-    "attention, RoPE, experts and quantized products. It is slower here than they would make it."
-)
 
 
 class VlmBaseline:
@@ -64,11 +58,3 @@ def load_in_mlx_vlm(folder: Path, is_shape: bool) -> Any:
             f"mlx-vlm cannot load {folder} ({first_line(error)[:200]}). "
             "Convert it with `mlx-qnext convert`, and measure that."
         ) from error
-
-
-def its_recurrence_kernel() -> AbstractContextManager[None]:
-    from mlx_vlm.models.qwen3_5 import gated_delta
-
-    from mlx_qnext.bench.baseline import its_metal_kernel  # It imports mlx-lm.
-
-    return its_metal_kernel(gated_delta)

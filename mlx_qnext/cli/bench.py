@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from mlx_qnext.bench.lending import LENT_TO_MLX_VLM
 from mlx_qnext.bench.machine import describe_machine
-from mlx_qnext.bench.measure import GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
+from mlx_qnext.bench.measure import FIT, GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
 from mlx_qnext.bench.shapes import SHAPES
-from mlx_qnext.bench.vlm_baseline import NOT_LENT
 from mlx_qnext.cli.terminal import note, write
 from mlx_qnext.engine.scheduler import LARGEST_BATCH
 from mlx_qnext.errors import QNextError
@@ -30,6 +30,7 @@ _ONLY_HELP = (
     f"Only these groups of rows, with commas between: {', '.join(GROUPS)}; or all, or none."
 )
 _DRAFT_HELP = "The drafter for the dflash groups. A shape has its own DFlash 2."
+_LAYERS_HELP = f"Cut a shape to this many layers, or with `{FIT}` to as many as fit in memory."
 _AGAINST_HELP = "Also take turns with the earlier release whose source is in this folder."
 
 
@@ -190,7 +191,7 @@ def bench(
     against: Annotated[str | None, typer.Option(help=_AGAINST_HELP)] = None,
     clients: Annotated[str, typer.Option(help="The numbers of streams to serve.")] = _CLIENTS,
     draft: Annotated[str | None, typer.Option(help=_DRAFT_HELP)] = None,
-    layers: Annotated[int, _count("Cut a shape to this many layers.")] = 0,
+    layers: Annotated[str | None, typer.Option(help=_LAYERS_HELP)] = None,
     restart_prompt: Annotated[
         int | None, _count("The chat's tokens in the disk group.", 1, _RESTART_PROMPT)
     ] = None,
@@ -218,7 +219,7 @@ def bench(
     workload = replace(
         Workload(*lengths, turns, runs, drafting, streams, picture, budgets, groups),
         clients=_clients(clients),
-        layers=layers,
+        layers=_layers(layers),
         baseline=baseline,
         against=against,
         draft=draft,
@@ -251,6 +252,13 @@ def _groups(only: str | None) -> tuple[str, ...]:
     return tuple(x for x in GROUPS if {x, "all"} & {*names}) if names else USUAL_GROUPS
 
 
+def _layers(text: str | None) -> int | str:
+    word = "0" if text is None else text.strip().lower()
+    if word != FIT and not word.isdecimal():
+        raise QNextError(f"--layers takes a number of layers, or `{FIT}`.")
+    return word if word == FIT else int(word)
+
+
 def _clients(text: str) -> tuple[int, ...]:
     words, allowed = text.replace(",", " ").split(), [*map(str, range(1, LARGEST_BATCH + 1))]
     if not words or not {*words} <= {*allowed}:
@@ -281,6 +289,7 @@ def _label(template: str, workload: Workload) -> str:
 
 def _table(result: dict[str, Any], workload: Workload) -> str:
     title = result["model"] + (", random weights" if result["random_weights"] else "")
+    title += f", {result['layers']} layers" if workload.layers else ""
     rows, theirs = [(title, result["baseline"], "mlx-qnext", "ratio")], result[result["baseline"]]
 
     def add(labels: dict[str, str], ours: dict[str, float], baseline: dict[str, float]) -> None:
@@ -296,7 +305,7 @@ def _table(result: dict[str, Any], workload: Workload) -> str:
     lines = [f"{a:<{width}} {b:>10} {c:>10} {d:>7}" for a, b, c, d in rows]
     lines += [f"Failed: {group}. {reason}" for group, reason in result["failures"].items()]
     if result.get("mlx-vlm") and gpu_backend() == "cuda":
-        lines.append(NOT_LENT)
+        lines.append(LENT_TO_MLX_VLM)
     return "\n".join([*lines, *([_BUDGET_SETUP] if result["budgets"] else []), "\n"])
 
 

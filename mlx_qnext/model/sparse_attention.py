@@ -69,7 +69,10 @@ class IndexedAttention:
     ) -> list[mx.array]:
         kv, blocks, _ = self.entries
         buffers, lengths = stored(context.appended[kv])
-        arguments = queries, index_queries, buffers, lengths, stored(context.appended[blocks])[0]
+        block_keys, _ = stored(context.appended[blocks])
+        # While attention is dense nothing reads them, and their lazy graph would hold every step.
+        queries = mx.depends(queries, block_keys)
+        arguments = queries, index_queries, buffers, lengths, block_keys
         if tails := context.appended.get(kv + TAIL):
             return [projected, *self.attend.with_tails(*arguments, *stored(tails))]
         return [projected, *self.attend(*arguments, context.stepwise)]

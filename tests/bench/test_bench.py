@@ -1,5 +1,6 @@
 """That the benchmark compares like with like. No test here depends on a timing."""
 
+import inspect
 import json
 import shutil
 from itertools import takewhile
@@ -10,7 +11,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_qnext as qn
-from mlx_qnext.bench import compare, shapes, traffic
+from mlx_qnext.bench import compare, lending, shapes, traffic
 from mlx_qnext.bench.baseline import Baseline
 from mlx_qnext.bench.block_drafting import BLOCK_RATES
 from mlx_qnext.bench.draft_shapes import DRAFT_SHAPES, random_drafter
@@ -19,7 +20,7 @@ from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
 from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
 from mlx_qnext.bench.serving import served_streams
-from mlx_qnext.bench.vlm_baseline import load_in_mlx_vlm
+from mlx_qnext.bench.vlm_baseline import VlmBaseline, load_in_mlx_vlm
 from mlx_qnext.engine import process
 from mlx_qnext.engine.draft_policy import FixedLength
 from mlx_qnext.engine.loading import build, open_model, plan_load
@@ -67,14 +68,19 @@ def test_both_runtimes_get_the_same_weights(shape):
     assert replies[0] == replies[1] and len(replies[0]) == 6
 
 
-@pytest.mark.oracle
-@pytest.mark.usefixtures("known_bandwidth")
-def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(monkeypatch, capsys):
+@pytest.fixture
+def small_flash_next(monkeypatch):
     small = SMALL | {"num_experts": 16, "moe_intermediate_size": 32, "hc_lowrank": 32}
     small |= {"shared_expert_intermediate_size": 32, "ple_embed_dim": 512, "eos_token_id": 1}
     small |= {"ngram_vocab_size_base": 101, "split_ngram_parts": 4, "num_hidden_layers": 8}
     small |= {"indexer_budget": 8, "indexer_n_heads": 16, "indexer_head_dim": 32}
     monkeypatch.setitem(shapes.SHAPES, "Flash-Next", shape := shapes.SHAPES["Flash-Next"] | small)
+    return shape
+
+
+@pytest.mark.oracle
+@pytest.mark.usefixtures("known_bandwidth")
+def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(small_flash_next, capsys):
     flags = ["--layers", 4, "--long-prompt", 20, "--only", "decode,long,verify,mtp"]
     (result,) = results(capsys, "Flash-Next", *flags)
     assert result["baseline"] == "mlx-vlm" and not result["failures"]
@@ -83,9 +89,60 @@ def test_flash_next_is_measured_beside_mlx_vlm_on_the_same_weights(monkeypatch, 
     with shapes.shape_folder(shapes.with_tower("Flash-Next"), weights=False) as folder:
         (theirs := load_in_mlx_vlm(folder, is_shape=True)).set_dtype(mx.float32)
     options = LoadOptions(dtype="float32", speculate=False)
-    ours = build(open_model(shapes.random_source(shape), options)).runner.model
+    ours = build(open_model(shapes.random_source(small_flash_next), options)).runner.model
     expected = theirs.language_model(mx.array([tokens := [*range(5, 25)]])).logits[0]
     assert_close(run(ours, [tokens])[0], expected)
+
+
+@pytest.mark.oracle
+def test_on_cuda_mlx_vlm_is_never_told_that_it_has_no_metal(small_flash_next, monkeypatch):
+    """Each kernel gives zeros here. A module that asked MLX itself would take a slower path."""
+    launched, asked = set(), set()
+
+    def cuda_kernel(name, inputs, outputs, source, header):
+        def launch(output_shapes, output_dtypes, **_):
+            launched.add(name)
+            return list(map(mx.zeros, output_shapes, output_dtypes))
+
+        assert "T" not in inputs and "#include" not in header
+        return launch
+
+    def generate():
+        with shapes.shape_folder(settings, weights=False) as folder:
+            model = load_in_mlx_vlm(folder, is_shape=True)
+        assert len(list(VlmBaseline(model).tokens([5, 6, 7, 8], 2, GREEDY))) == 2
+
+    # Its kernel for the experts needs a multiple of 512.
+    shape = small_flash_next | {"hidden_size": 512, "num_hidden_layers": 4}
+    settings = shapes.with_tower("Flash-Next", shape)
+    with monkeypatch.context() as on_cuda:
+        on_cuda.setattr(lending, "gpu_backend", lambda: "cuda")
+        on_cuda.setattr(mx, "gpu", mx.default_device())
+        on_cuda.setattr(mx.fast, "cuda_kernel", cuda_kernel)
+        with lending.lend_to_mlx_vlm():
+            on_cuda.setattr(
+                mx.metal, "is_available", lambda: asked.add(inspect.stack()[1].filename)
+            )
+            generate()
+    kinds = ("gated_delta_step", "qsa_sparse_attention", "mrope_apply", "switch_gate_up")
+    assert all(any(kind in name for name in launched) for kind in kinds), launched
+    assert not asked
+    launched.clear()
+    generate()
+    assert not launched
+
+
+@pytest.mark.usefixtures("known_bandwidth")
+@pytest.mark.parametrize(("share", "layers"), [(0.999, 4), (1.001, 8), (100, 12)])
+def test_a_shape_is_cut_to_the_layers_that_fit(monkeypatch, capsys, share, layers):
+    shape = shapes.SHAPES["0.8B"] | SMALL | {"num_hidden_layers": 12}
+    monkeypatch.setitem(shapes.SHAPES, "0.8B", shape)
+    eight = open_model(shapes.random_source(shape | {"num_hidden_layers": 8}), LoadOptions())
+    needed = eight.memory.budget - eight.memory.free(7, 64)
+    memory = int(share * needed / 0.85)
+    monkeypatch.setattr("mlx_qnext.bench.compare.machine_memory", lambda: memory)
+    (result,) = results(capsys, "--layers", "fit", "--only", "none", "--long-prompt", 0)
+    assert result["layers"] == layers
 
 
 def test_views_and_finished_work_are_not_launches():
@@ -174,6 +231,7 @@ def test_only_the_named_groups_run_and_a_failure_loses_no_others(monkeypatch, ca
         (["--clients", "1,65"], "from 1 to 64"),
         (["--against", "."], "checkout of a release"),
         (["demo", "--layers", 2], "only a shape"),
+        (["--layers", "most"], "a number of layers, or `fit`"),
     ],
 )
 def test_bad_flags_are_refused(monkeypatch, tmp_path, capsys, flags, remedy):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_qnext as qn
+from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.checkpoint.architectures import architecture_of
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.cache import ModelCache
@@ -61,6 +62,22 @@ def test_the_reference_is_dense_up_to_the_budget_and_depends_on_the_choice_after
     dense = tiny.write(tmp_path, changed(indexer_budget=4096), tiny.tensors_of(NAME))
     errors = np.abs(as_numpy(run(build(dense))[0]) - EXPECTED).max(axis=-1)
     assert errors[:11].max() < 1e-4 and errors[11:].min() > 0.01
+
+
+@pytest.mark.parametrize("speculate", [False, 2])
+def test_a_dense_reply_leaves_no_growing_work_for_later(tmp_path, monkeypatch, speculate):
+    """No logit depends on the block keys yet, and their lazy graph would hold every step."""
+    dense = tiny.write(tmp_path, changed(indexer_budget=4096), tiny.tensors_of(NAME))
+    engine, pending = qn.load(dense, speculate=speculate), []
+    original = engine.model.forward
+
+    def counting(batch, cache):
+        pending.append(count_launches(cache.arrays()).total())
+        return original(batch, cache)
+
+    monkeypatch.setattr(engine.model, "forward", counting)
+    engine.generate(TOKENS[:5], max_tokens=28, temperature=0)
+    assert len(pending) > 20 and max(pending[-8:]) <= max(pending[:12]), pending
 
 
 def test_the_published_constants_give_the_rows_that_transformers_gives():
