@@ -16,7 +16,7 @@ from mlx_qnext.cli.choose import choose_model, remember
 from mlx_qnext.cli.files import LARGEST_TEXT, PHOTO_PIXELS, limited_text
 from mlx_qnext.cli.options import LoadFlags, ReplyFlags, System, model_argument, with_flags
 from mlx_qnext.cli.precision import load_for_chat
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.chat import Chat, Load
 from mlx_qnext.cli.repl.commands import obey
 from mlx_qnext.cli.terminal import note
@@ -46,7 +46,11 @@ def chat(
 ) -> None:
     """Chat with a model."""
     loading.follow(model)
-    file = library.file_of(session) if session is not None else library.latest() if resume else None
+    file = None
+    if session is not None:
+        file = saved_chats.file_of(session)
+    elif resume:
+        file = saved_chats.latest()
     saved = read_session(file)[0] if file else None
     drafter = None
     if model is None and saved and saved.model:

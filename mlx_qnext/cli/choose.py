@@ -1,4 +1,4 @@
-"""Chooses the model for a `chat` that names none, and a drafter or an MTP head for a model."""
+"""Chooses what a command was not given: the model, and its block drafter or MTP head."""
 
 import os
 import sys
@@ -23,11 +23,11 @@ from mlx_qnext.engine.options import ModelOptions
 from mlx_qnext.engine.process import machine_memory
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.util.files import user_path
+from mlx_qnext.util.files import state_folder, user_path
 from mlx_qnext.util.numbers import size_text
 
 _LAST_MODEL = "last-model"
-# Of its download, about what a drafter takes in memory with its 4-bit matrices and its cache.
+# A loaded drafter, with its 4-bit matrices and its cache, takes about this share of its download.
 _LOADED_SHARE = 0.45
 # Largest first, each with the GPU memory in GB that holds it and a long conversation.
 SUGGESTIONS = {
@@ -123,10 +123,6 @@ def remember(name: str) -> None:
         with suppress(OSError):  # The chat still works if the home folder is read-only.
             state_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             (state_folder() / _LAST_MODEL).write_bytes(os.fsencode(name))
-
-
-def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mlx-qnext")
 
 
 def _local_folder(name: str) -> Path | None:

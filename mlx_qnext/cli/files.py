@@ -1,6 +1,5 @@
 """Files, folders and pictures as the content parts of a message, with their cost in tokens."""
 
-import base64
 import io
 import os
 import re
@@ -14,6 +13,7 @@ from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.media.documents import is_pdf, pdf_pages, render_page
 from mlx_qnext.media.folders import files_at, is_glob
+from mlx_qnext.media.sources import encode_data_url
 from mlx_qnext.text.messages import Json
 from mlx_qnext.util.files import decode_text
 
@@ -25,7 +25,7 @@ LARGEST_COPY = 32_000_000  # Bytes of an image that a chat keeps its own copy of
 IMAGES = "jpe?g|jfif|png|hei[cf]|hif|webp|avif|gif|tiff?|bmp"
 VIDEOS = "mp4|m4v|mov|webm|mkv|avi|mpe?g|wmv|flv|3gp|ogv|m2ts"
 _BLOCK = 2**16  # Characters that are tokenized at a time, and bytes that are checked for text.
-_NAMED = 5  # Of the files that are left out.
+_NAMED = 5  # A remark names this many of the files that are left out.
 
 
 @dataclass
@@ -59,7 +59,7 @@ class FileReader:
     def read(self, kind: str, path: Path) -> Attachment:
         """`kind` is "image", "video", or "file" for whatever its name or content says."""
         if kind == "file" and os.path.isfile(path):  # noqa: PTH113 (Path's can raise)
-            kind = kind_of(path)
+            kind = kind_by_suffix(path)
         attachment = self._documents(path) if kind == "file" else self._picture(kind, path)
         self._used += attachment.tokens
         return attachment
@@ -70,7 +70,7 @@ class FileReader:
         with suppress(OSError):  # The engine will say why.
             if kind == "image" and path.is_file() and path.stat().st_size <= LARGEST_COPY:
                 suffix = re.sub("[^a-z]", "", path.suffix.lower()).replace("jpg", "jpeg")
-                part = by_path | {kind: _data_url(suffix or "unknown", path.read_bytes())}
+                part = by_path | {kind: encode_data_url(suffix or "unknown", path.read_bytes())}
         attachment = Attachment(path.name, [part])
         try:
             tokens = self._picture_tokens(part)
@@ -168,7 +168,8 @@ class FileReader:
     def _drawn(self, scan: _Scan) -> Json:
         pixels = min(self._options.get("max_pixels") or PHOTO_PIXELS, 8 * PHOTO_PIXELS)
         render_page(scan.file, scan.index, pixels).save(jpeg := io.BytesIO(), "JPEG", quality=90)
-        return {"type": "image", "image": _data_url("jpeg", jpeg.getvalue()), "name": scan.name}
+        url = encode_data_url("jpeg", jpeg.getvalue())
+        return {"type": "image", "image": url, "name": scan.name}
 
     def _counted(self, attachment: Attachment, text: str) -> str:
         """In blocks, because tokenizing takes over a hundred times a text's size in memory."""
@@ -195,7 +196,7 @@ class FileReader:
             )
 
 
-def kind_of(path: Path) -> str:
+def kind_by_suffix(path: Path) -> str:
     kinds = {"image": IMAGES, "video": VIDEOS}
     return next((k for k, x in kinds.items() if re.fullmatch(x, path.suffix[1:].lower())), "file")
 
@@ -223,14 +224,14 @@ def fenced(text: str) -> str:
 
 
 def limited_text(data: bytes, origin: str) -> str:
-    """For the result of reading up to one byte more than LARGEST_TEXT."""
+    """Decode `data`, unless it is too long. Callers read one byte past LARGEST_TEXT to tell."""
     if len(data) > LARGEST_TEXT:
         raise ContextError(f"{origin} is over {LARGEST_TEXT // 10**6} MB. Give a part of it.")
     return decode_text(data, origin)
 
 
 def _read_text(path: Path) -> str | None:
-    """None for a PDF."""
+    """The file's text, or None for a PDF."""
     try:
         if path.exists() and not path.is_file():
             raise QNextError(f"{path} is a pipe or a device. Name a file.")
@@ -247,7 +248,3 @@ def _read_text(path: Path) -> str | None:
             return limited_text(file.read(LARGEST_TEXT + 1), str(path))
     except OSError as error:
         raise QNextError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-
-
-def _data_url(suffix: str, data: bytes) -> str:
-    return f"data:image/{suffix};base64,{base64.b64encode(data).decode()}"

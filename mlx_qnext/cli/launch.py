@@ -15,12 +15,13 @@ import typer
 
 from mlx_qnext.checkpoint.hub import DEMO
 from mlx_qnext.checkpoint.names import full_name
-from mlx_qnext.cli.choose import choose_model, state_folder
+from mlx_qnext.cli.choose import choose_model
 from mlx_qnext.cli.help import Command
 from mlx_qnext.cli.options import LoadFlags, ReplyFlags, model_argument, with_flags
 from mlx_qnext.cli.serve import ApiKey, check_key, log_to, running
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.errors import QNextError, first_line
+from mlx_qnext.util.files import state_folder
 
 _PROVIDER, _KEY_VARIABLE = "qnext", "MLX_QNEXT_AGENT_KEY"
 _PATIENCE_MS = 3_600_000  # A long prefill outlasts the agents' own timeouts.

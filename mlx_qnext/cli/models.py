@@ -30,7 +30,8 @@ from mlx_qnext.util.files import user_path
 from mlx_qnext.util.numbers import size_text
 
 _KINDS = {"model": "model", "draft": "drafter", "mtp": "MTP head"}
-_NOTABLE_SHARE = 0.05  # Of the parameters. Routers and norms are wider in any conversion.
+# A width is listed if this share of the parameters has it. Routers and norms are always wider.
+_NOTABLE_SHARE = 0.05
 
 
 @dataclass

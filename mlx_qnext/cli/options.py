@@ -1,4 +1,4 @@
-"""The flags that `chat`, `generate` and `serve` share, derived from the engine's options."""
+"""The flags that `chat`, `generate`, `serve` and `launch` share, made from the engine's options."""
 
 import functools
 import inspect
@@ -133,8 +133,8 @@ class LoadFlags(dict[str, Any]):
             self._load_split(model)
 
     def _load_split(self, model: str) -> DirectEngine:
-        drafting = ("draft", "draft_depth", "mtp", "speculate", "prompt_cache", "prompt_cache_size")
-        options = {name: x for name, x in self.items() if name not in drafting}
+        unused = ("draft", "draft_depth", "mtp", "speculate", "prompt_cache", "prompt_cache_size")
+        options = {name: x for name, x in self.items() if name not in unused}
         if (engine := load_split(model, **options)) is None:
             raise typer.Exit
         return engine

@@ -29,12 +29,11 @@ from mlx_qnext.cli.precision import ADVICE, prefers_float16
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.engine.disk_store import default_folder
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
-from mlx_qnext.engine.service import Service
+from mlx_qnext.engine.service import DEFAULT_QUEUE, Service
 from mlx_qnext.errors import QNextError
 from mlx_qnext.server.pool import ModelPool, PooledModel, Prepared
 from mlx_qnext.util.numbers import checked_number
 
-_QUEUE = 256
 _LONGEST_IDLE = 525_600  # Minutes: a year.
 _MODELS_HELP = "By default, the Qwen that you used last. With several, a request's model picks one."
 ApiKey = Annotated[
@@ -63,7 +62,9 @@ def serve(
     max_batch: Annotated[
         int, typer.Option(min=1, max=LARGEST_BATCH, help="The most replies made at once.")
     ] = DEFAULT_BATCH,
-    max_queue: Annotated[int, typer.Option(min=1, help="The most requests that wait.")] = _QUEUE,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most requests that wait.")
+    ] = DEFAULT_QUEUE,
     json_limits: Annotated[
         bool, typer.Option(help="Refuse a body with so many values that it would stall others.")
     ] = True,
@@ -100,7 +101,7 @@ def running(
     port: int = 0,
     api_key: str | None = None,
     max_batch: int = DEFAULT_BATCH,
-    max_queue: int = _QUEUE,
+    max_queue: int = DEFAULT_QUEUE,
     idle_minutes: float | None = None,
     **access: Any,
 ) -> Iterator[str]:

@@ -32,7 +32,7 @@ from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.version import __version__
 
 STATE_SPACING = 2048  # Tokens between the states that are kept inside a long prompt.
-_STATE_BYTES_PER_TOKEN = 1e6  # A state is worth writing if it saves a token for each of these.
+_STATE_BYTES_PER_TOKEN = 1e6  # A state is worth writing if it saves a token for each megabyte.
 _READ_SPEEDUP = 64  # Tokens that can be read from disk in the time that one is prefilled.
 SEGMENT_BYTES, _QUEUED_BYTES = 64e6, 192e6
 _MAX_UNSAVED = 64
@@ -45,7 +45,7 @@ Chain = dict[str, Segment]  # By name, from the prompt's start.
 
 @dataclass(frozen=True)
 class _Request:
-    """One that has ended. `tokens` are packed, and include its reply."""
+    """A request that has ended. `tokens` are packed, and include its reply."""
 
     tokens: bytes
     turns: Collection[int]
@@ -246,7 +246,7 @@ class DiskCache:
         return fits and fixed <= (snapshot.length - below) * _STATE_BYTES_PER_TOKEN
 
     def _extend_chain(self, snapshot: Snapshot) -> Chain | None:
-        """Queue the segments that the snapshot lacks. -> its chain, unless the queue filled up."""
+        """Queue the segments that the snapshot lacks. Returns its chain, unless the queue fills."""
         source, total, chain = _cache_of(snapshot), snapshot.length, self._longest_chain(snapshot)
         lengths = disk_format.appended_lengths(source)
         most = max(int(SEGMENT_BYTES * total / max(disk_format.appended_bytes(source), 1)), 1)

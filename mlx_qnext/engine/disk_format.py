@@ -44,7 +44,7 @@ def appended_lengths(cache: ModelCache) -> list[int]:
 
 
 def appended_bytes(cache: ModelCache) -> int:
-    """Of the rows in use."""
+    """The size of the rows that are in use."""
     return sum(
         kv.buffer.nbytes * kv.length // kv.buffer.capacity for (kv,) in cache.appended.values()
     )
@@ -108,7 +108,7 @@ class BlankSnapshot:
                 yield head.reshape(-1).data
 
     def finish(self, length: int, lengths: Sequence[int]) -> tuple[ModelCache, mx.array | None]:
-        """-> the cache after `length` tokens, and the last hidden state if it was saved."""
+        """The cache after `length` tokens, and the last hidden state if it was saved."""
         appended = {
             name: (KVCache(KVBuffer(blank.array(), x.dtype, x.quant, x.stride), filled),)
             for (name, x), blank, filled in zip(

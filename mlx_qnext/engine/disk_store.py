@@ -18,14 +18,14 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_128
 
 from mlx_qnext.errors import QNextError
-from mlx_qnext.util.files import cache_folder, write_private
+from mlx_qnext.util.files import PARTIAL_PREFIX, cache_folder, write_private
 
 FORMAT = 1
 MAX_AGE_SECONDS = 7 * 24 * 3600
 MAX_FILES = 10_000  # Every request lists them.
 
-_SUBFOLDER = "prefixes-"  # And the format's number.
-_PARTIAL, _PARTIAL_SECONDS = ".partial-", 600  # After that long, its writer has been killed.
+_SUBFOLDER = "prefixes-"  # The format's number follows it.
+_PARTIAL_SECONDS = 600  # The writer of an unfinished file that is this old has been killed.
 _OUR_NAME = re.compile(r"[0-9a-f]{16}-[1-9][0-9]*-[0-9a-f-]+\.(kv|state)|\.partial-\w+")
 _TRIMMED_SHARE = 0.9  # Trimming goes below the limit, so that the next file needs none.
 _FREE_SHARE, _FREE_BYTES = 0.01, 2e9  # The lesser of these is left free on the disk.
@@ -35,7 +35,7 @@ Header = dict[str, Any]
 
 
 class UnreadableFile(Exception):
-    """It is missing or damaged, which only means that its tokens must be prefilled."""
+    """A file is missing or damaged, which only means that its tokens must be prefilled."""
 
 
 def default_folder() -> Path:
@@ -51,7 +51,7 @@ def folder_size(folder: Path) -> int:
 
 
 def empty_folder(folder: Path) -> int:
-    """Delete the cache's files in `folder`, and nothing else. -> the bytes that were freed."""
+    """Delete the cache's files in `folder`, and nothing else. Returns the bytes freed."""
     try:
         files = list(_every_file(folder))
         for path, _ in files:
@@ -91,7 +91,7 @@ class DiskStore:
             raise UnreadableFile(name) from None
 
     def read(self, name: str, header: Header, parts: Iterable[memoryview]) -> None:
-        """Fill `parts` with the payload of the file that had this `header`. Any thread may."""
+        """Fill `parts` with the payload of the file that had this `header`. It is thread-safe."""
         try:
             with (self._files / name).open("rb") as file:
                 if json.loads(text := self._read_header(file, name)) != header:
@@ -107,7 +107,7 @@ class DiskStore:
     def write(
         self, name: str, header: Header, parts: Sequence[memoryview], needs: Sequence[str]
     ) -> None:
-        """It is useless without the files in `needs`, so it is skipped if the last has gone."""
+        """A file is useless without those that it `needs`, so it is skipped if the last is gone."""
         if needs and not (self._files / needs[-1]).exists():
             return
         self._make_private()
@@ -149,7 +149,7 @@ class DiskStore:
         share = _TRIMMED_SHARE if size + incoming > self.limit or count >= MAX_FILES else 1
         kept = set(keep)
         for path, status in files:
-            if path.name.startswith(_PARTIAL):
+            if path.name.startswith(PARTIAL_PREFIX):
                 goes = now - status.st_mtime > _PARTIAL_SECONDS
             else:
                 is_over = size + incoming > self.limit * share or count > MAX_FILES * share

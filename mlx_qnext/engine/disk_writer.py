@@ -40,7 +40,7 @@ class DiskWriter:
         self._store, self._jobs = store, deque[_Job]()
         self._changed = threading.Condition()
         self._last_busy, self._is_stopped = 0.0, False
-        self._thread = threading.Thread(target=self._run, name="prompt cache", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="disk writer", daemon=True)
         self._thread.start()
 
     @property
@@ -75,7 +75,7 @@ class DiskWriter:
             self._changed.notify_all()
 
     def wait(self) -> None:
-        """Until every job is done."""
+        """Block until every job is done."""
         with self._changed:
             self._changed.wait_for(lambda: not self._jobs)
 
@@ -90,7 +90,7 @@ class DiskWriter:
             self._thread.join()
 
     @contextmanager
-    def warning(self) -> Iterator[None]:
+    def logging_failures(self) -> Iterator[None]:
         """A failure to save costs only a later prefill, so it is logged and not raised."""
         try:
             yield
@@ -103,7 +103,7 @@ class DiskWriter:
 
     def _run(self) -> None:
         while work := self._next():
-            with self.warning():
+            with self.logging_failures():
                 work()
             with self._changed:
                 if self._jobs and self._jobs[0].work is work:

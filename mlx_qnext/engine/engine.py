@@ -56,7 +56,7 @@ class DirectEngine:
     def __init__(self, loaded: LoadedModel) -> None:
         model, tokenizer, template = loaded.runner.model, loaded.tokenizer, loaded.template
         self.tokenizer = tokenizer
-        self.experts = loaded.experts  # Their cache, if they are offloaded.
+        self.experts = loaded.experts  # The experts' cache, if they are offloaded.
         self.has_vision_tower = loaded.multimodal is not None
         shares_budget, disk = loaded.options.memory is None, open_disk_cache(loaded)
         self.scheduler = Scheduler(
@@ -70,7 +70,7 @@ class DirectEngine:
         self._defaults, self._options = loaded.defaults, loaded.options
         self._blank_session = loaded.session
         self._store = StateStore(loaded.identity, loaded.multimodal, loaded.format_1_identity)
-        self._sequences: dict[Hashable, Cache] = {}  # Those of `forward`.
+        self._sequences: dict[Hashable, Cache] = {}  # The sequences that `forward` keeps.
         self._stepper = ThreadPoolExecutor(1, "astream")  # Its thread starts with the first use.
 
     def __enter__(self) -> Self:
@@ -273,7 +273,7 @@ class DirectEngine:
             self._store.write(path, self._blank_session, ModelRunner(runner.model), kept)
 
     def load_sequence(self, path: PathLike, sequence_id: Hashable) -> int:
-        """Make a saved state the sequence with this ID. -> the tokens that it has consumed."""
+        """Make a saved state the sequence with this ID. Returns its length in tokens."""
         with self._locked():
             if not _is_id(sequence_id):
                 raise QNextError("Give the sequence an ID, such as a string or a number.")

@@ -38,7 +38,7 @@ class Footprint:
     kv_heads: int = 0
     kv_head_elements: int = 0  # One KV head's for a token, if a prefill must dequantize them.
     kv_element_size: float = 0  # MLX copies the quantized elements before it dequantizes them.
-    dense_keys: int = 0  # If attention is sparse, it is so in a longer context than this.
+    dense_keys: int = 0  # Sparse attention is dense up to this many tokens of context.
     tile_per_token: int = 0  # Sparse attention's scratch, which its tiles bound by `tiles`.
     tiles: int = 0
 

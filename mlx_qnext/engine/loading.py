@@ -1,4 +1,4 @@
-"""Loading, in two steps: a plan that reads no weights, and a build that carries it out."""
+"""Loading: `open_model` and `fit_to_budget` make a plan, and only `build` reads the weights."""
 
 import warnings
 from collections.abc import Callable
@@ -146,10 +146,8 @@ def open_model(model: PathLike | Source, options: ModelOptions) -> LoadPlan:
     return NativePlan(source, options, adapter, memory, checkpoint, dtype).estimated()
 
 
-def plan_load(
-    model: PathLike | Source, options: LoadOptions, spare_mtp: PathLike | None = None
-) -> LoadPlan:
-    return fit_to_budget(open_model(model, options), options, spare_mtp)
+def plan_load(model: PathLike | Source, options: LoadOptions) -> LoadPlan:
+    return fit_to_budget(open_model(model, options), options)
 
 
 def fit_to_budget(
@@ -203,8 +201,8 @@ def build(plan: LoadPlan) -> LoadedModel:
         draft_model = build_drafter(plan.drafter, model)
     if plan.mtp:
         changes = {"weights": plan.mtp, "identity": Identity(), "make_experts": None}
-        drafter = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
-        draft_model = mtp = checkpoint.architecture.build_mtp(drafter, model)
+        for_mtp = replace(builder, cache_prefix="mtp.", **changes)  # type: ignore[arg-type]
+        draft_model = mtp = checkpoint.architecture.build_mtp(for_mtp, model)
         if model.kernels.runner:
             mtp.warm_up()
     if isinstance(plan.options, LoadOptions) and (length := plan.options.draft_length) != 0:

@@ -115,7 +115,7 @@ class PrefixCache:
         return max(usable, key=lambda snapshot: snapshot.length, default=None)
 
     def touch(self, prompt: bytes, turns: Collection[int] = ()) -> int:
-        """Note a request whose turn boundaries are `turns`. -> the stamp for its own snapshots."""
+        """Note a request with these turn boundaries. Returns the stamp for its own snapshots."""
         stamp = next(self._stamps)
         for snapshot in self.along(prompt):
             snapshot.stamp = stamp
@@ -163,7 +163,7 @@ class PrefixCache:
             self._set_kind(snapshot, Kind.SPARE)
 
     def recount(self, running: Cache) -> dict[int, int]:
-        """Take in the growth of the buffers that snapshots share with `running`. -> its bytes."""
+        """Count the growth of buffers that snapshots share with `running`. Returns its holdings."""
         holdings = running.holdings()
         self._all.resize(holdings)
         self._not_spare.resize(holdings)

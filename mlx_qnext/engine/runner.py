@@ -55,7 +55,7 @@ class ModelRunner:
     ) -> tuple[list[Any], mx.array | None]:
         """Run the next chunk, of at most `most` tokens.
 
-        -> the caches at the turn boundaries inside it, and after the last chunk its hidden state.
+        Returns the caches at the turn boundaries in it, and the prompt's last hidden state if any.
         """
         tokens = sequence.tokens
         chunk = self._next_chunk(sequence, most, most_snapshots)
@@ -186,7 +186,7 @@ class ModelRunner:
 def _accept(
     sequence: Sequence, drafts: list[int], prediction: Prediction, row: int, are_right: bool
 ) -> int:
-    """Add the sequence's next token and its accepted drafts to the reply. -> how many that is."""
+    """Add the sequence's next token and its accepted drafts to the reply. Returns how many."""
     sequence.append(sequence.peek())
     for index, draft in enumerate([*drafts, None]):
         sequence.expect(prediction, row, index)

@@ -168,7 +168,7 @@ class Scheduler:
     def flush(self) -> None:
         """Write the snapshots that were waiting for an idle moment to disk."""
         if self.disk:
-            with self.disk.writer.warning():
+            with self.disk.writer.logging_failures():
                 self.disk.flush(self.prefix_cache)
 
     def _close_disk(self) -> None:
@@ -260,7 +260,7 @@ class Scheduler:
                 self._finish(sequence)
 
     def _resume(self, sequence: Sequence) -> mx.array | None:
-        """Start from the prefix cache. -> the last hidden state, if the whole prompt was there."""
+        """Start from the prefix cache. Returns the last hidden state if it had the whole prompt."""
         tokens, cache = pack(sequence.tokens), self.prefix_cache
         if self.disk and (sequence.reply or not sequence.scores_prompt):
             self._read_from_disk(self.disk, sequence, tokens)
@@ -317,7 +317,7 @@ class Scheduler:
     def _insert(self, snapshot: Snapshot) -> None:
         self.prefix_cache.insert(snapshot)
         if self.disk and snapshot.kind == Kind.KEY:
-            with self.disk.writer.warning():
+            with self.disk.writer.logging_failures():
                 self.disk.save_segments(snapshot)
 
     def _decode(self, decoding: list[Sequence]) -> None:

@@ -16,8 +16,10 @@ from mlx_qnext.engine.sequence import Deliver, Progress, Sequence
 from mlx_qnext.errors import ModelError, NotANumberError, QNextError, first_line
 from mlx_qnext.util.numbers import checked_number
 
+DEFAULT_QUEUE = 256
 _STALL_SECONDS = 300  # No step takes this long, even one that compiles its kernels.
 _PROBE_SECONDS = 5  # Between tries of an engine that has failed.
+_STOPPED = "The engine has stopped. Start the server again."
 
 
 class BusyError(QNextError):
@@ -45,7 +47,7 @@ class Service:
         self,
         load: Callable[[], DirectEngine],
         max_batch: int = DEFAULT_BATCH,
-        max_queue: int = 256,
+        max_queue: int = DEFAULT_QUEUE,
         threads: Executor | None = None,
     ) -> None:
         self._max_batch = checked_number("max_batch", max_batch, True, 1, LARGEST_BATCH)
@@ -53,7 +55,7 @@ class Service:
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._open: list[Sequence] = []
         self._closed = self._suspect = self._tainted = False
-        self._not_a_number: list[Sequence] = []  # Those that have failed so since the last probe.
+        self._not_a_number: list[Sequence] = []  # Requests that gave NaN since the last probe.
         self._fault: str | None = None
         self._busy_since: float | None = None
         self._snapshot_bytes = self._active_bytes = 0
@@ -80,7 +82,7 @@ class Service:
         with self._lock:
             self._forget_ended()
             if self._closed:
-                raise BusyError("The engine has stopped. Start the server again.")
+                raise BusyError(_STOPPED)
             if len(self._open) >= self.capacity:
                 raise BusyError(
                     f"{len(self._open)} requests are ahead of this one. Try again soon."
@@ -138,7 +140,7 @@ class Service:
             with self._lock:
                 self._closed = True
             for request in self._open:
-                request.end(BusyError("The engine has stopped. Start the server again."))
+                request.end(BusyError(_STOPPED))
             with engine.scheduler.lock():
                 engine.scheduler.sweep()
                 engine.scheduler.flush()

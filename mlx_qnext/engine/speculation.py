@@ -94,7 +94,7 @@ class Speculator:
     def draft(
         self, plan: DraftPlan, rows: Sequence[Drafting], cache: ModelCache, sampler: Sampler
     ) -> tuple[mx.array, ModelCache]:
-        """-> each row's next token and then its drafts [B, T], and the cache to verify them from.
+        """Each row's next token and then its drafts [B, T], and the cache to verify them from.
 
         A short row is padded with its first token. Padding comes last, and is never committed.
         """

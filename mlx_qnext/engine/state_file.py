@@ -55,7 +55,7 @@ def read_tree(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
-    """-> the tensors and the metadata.
+    """The tensors and the metadata.
 
     Format 1 kept a session's photos in the header, which could outgrow MLX's limit. Such a file's
     tensors are read here, and are not lazy.

@@ -14,8 +14,8 @@ from mlx_qnext.util.files import decode_text
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_PDFIUM = threading.Lock()  # The library allows one call at a time in the whole process.
-_STAMP = 100  # Characters. A scanner may add this many to a page, such as its own name.
+_PDFIUM = threading.Lock()  # PDFium allows one call at a time in the whole process.
+_STAMP = 100  # Characters of text that a scanner may add to a page, such as its own name.
 
 
 @dataclass(frozen=True)

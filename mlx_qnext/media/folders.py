@@ -11,7 +11,7 @@ _MOST_VISITED = 100_000  # Files and folders that a glob may look at.
 
 
 def is_glob(text: str) -> bool:
-    """A ? at the end is a question's."""
+    """A ? at the end is a question mark, and not a wildcard."""
     return any(mark in text.rstrip("?") for mark in "*?[{")
 
 

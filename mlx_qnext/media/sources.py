@@ -92,7 +92,11 @@ def data_url(image: "Image") -> str:
 
     (picture := given_image(image).copy()).info.clear()
     picture.save(png := io.BytesIO(), "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(png.getbuffer()).decode()}"
+    return encode_data_url("png", png.getbuffer())
+
+
+def encode_data_url(image_type: str, data: bytes | memoryview) -> str:
+    return f"data:image/{image_type};base64,{base64.b64encode(data).decode()}"
 
 
 def open_data_url(url: str) -> BinaryIO:

@@ -1,1 +1,1 @@
-"""HTTP: translates requests to engine calls, and nothing else."""
+"""HTTP: translates requests to engine calls, and loads and unloads the served models."""

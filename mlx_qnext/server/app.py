@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
 from mlx_qnext.server.errors import Failure
-from mlx_qnext.server.handler import ADAPTERS, Handler
+from mlx_qnext.server.handler import TRANSLATORS, Handler
 from mlx_qnext.server.metrics import Metrics
 from mlx_qnext.server.pool import ModelPool, PooledModel
 from mlx_qnext.text.messages import Json
@@ -19,7 +19,7 @@ from mlx_qnext.text.messages import Json
 
 def make_app(pool: ModelPool, handler: Handler, metrics: Metrics) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.router.routes += [Route(path, handler, methods=["POST"]) for path in ADAPTERS]
+    app.router.routes += [Route(path, handler, methods=["POST"]) for path in TRANSLATORS]
     started = int(time.time())
 
     @app.get("/v1/models")
@@ -46,7 +46,7 @@ def make_app(pool: ModelPool, handler: Handler, metrics: Metrics) -> FastAPI:
     async def no_route(http: Request, error: HTTPException) -> Response:
         message = (
             f"There is no {http.method} {http.scope['path']}. "
-            f"POST to {', '.join(ADAPTERS)}, or GET /v1/models, /health or /metrics."
+            f"POST to {', '.join(TRANSLATORS)}, or GET /v1/models, /health or /metrics."
         )
         return Failure(error.status_code, message).refuse(http)
 

@@ -1,4 +1,4 @@
-"""The parts, calls and tools into which every adapter translates a conversation.
+"""The parts, calls and tools into which every protocol's conversation is translated.
 
 Clients replay their whole history in every request, so a refusal of it would be permanent. Nothing
 here refuses a message: what cannot be translated becomes a part that holds the error.
@@ -46,7 +46,7 @@ def labels(block: Json, *names: str) -> list[Json]:
 
 
 def other_part(what: str, part: Json) -> Json:
-    """Text, or a part of a type that the adapter does not know."""
+    """Text, or a part of a type that the translator does not know."""
     match part:
         case {"type": "bare_json", "value": value}:
             error = QNextError("content must be a string, or a list of objects with a type.")

@@ -28,12 +28,12 @@ from mlx_qnext.server.outputs import OutputQueue
 from mlx_qnext.server.pool import STOPPING, Lease, ModelPool, PooledModel
 from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.anthropic import CountTokens, Messages
-from mlx_qnext.server.protocols.base import Adapter, encode
+from mlx_qnext.server.protocols.base import Translator, encode
 from mlx_qnext.server.protocols.openai import Chat, Completions
 from mlx_qnext.server.protocols.responses import Responses
 from mlx_qnext.text.messages import Json
 
-ADAPTERS: dict[str, Callable[[Json, Served], Adapter]] = {
+TRANSLATORS: dict[str, Callable[[Json, Served], Translator]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
@@ -65,24 +65,24 @@ class _Call:
     label: str
     outputs: OutputQueue = field(default_factory=OutputQueue)
     cancelled: threading.Event = field(default_factory=threading.Event)
-    streaming: Adapter | None = None  # Once the response has started, errors are its events.
+    streaming: Translator | None = None  # Once the response has started, errors are its events.
     notes: list[str] = field(default_factory=list)
     lease: Lease | None = None
 
     async def write(self, text: str, more: bool = True) -> None:
         await self.send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-    async def open_stream(self, adapter: Adapter) -> None:
+    async def open_stream(self, translator: Translator) -> None:
         """Start the response, unless it has started."""
         if not self.streaming:
             start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             await self.send(start)
-            self.streaming = adapter
-            await self.write(encode(adapter.opening()))
+            self.streaming = translator
+            await self.write(encode(translator.opening()))
 
 
 class Handler:
-    """The ASGI application behind the routes of `ADAPTERS`. `defaults` are options."""
+    """The ASGI application behind the routes of `TRANSLATORS`. `defaults` are reply options."""
 
     def __init__(
         self,
@@ -130,9 +130,9 @@ class Handler:
         self._metrics.produced([piece.usage for piece in lasts])
         self._metrics.answered(route, status, seconds)
         log_request(call.label, status, [f"{seconds:.2f} s", *describe(lasts), *call.notes], reason)
-        if adapter := call.streaming:
-            last = encode(adapter.failed(failure)) if failure else last
-            await call.write(last + adapter.ending, more=False)
+        if translator := call.streaming:
+            last = encode(translator.failed(failure)) if failure else last
+            await call.write(last + translator.ending, more=False)
         elif failure:
             await failure.response(call.http)(scope, receive, send)
         else:
@@ -155,36 +155,36 @@ class Handler:
             parser = self._large_parser if len(raw) > _LARGE_BODY else self._workers
             fields = await asyncio.wrap_future(parser.submit(body.parse, raw, self._json_limits))
             route, model = call.http.scope["path"], self._pool.find(fields.get("model"))
-            adapter = await self._off_loop(ADAPTERS[route], fields, self._served(model))
-            service = await self._build(call, adapter, model)
-            self._ignored.note(route, adapter.body.model_extra or ())
-            if len(requests := adapter.requests) > (most := service.capacity):
+            translator = await self._off_loop(TRANSLATORS[route], fields, self._served(model))
+            service = await self._build(call, translator, model)
+            self._ignored.note(route, translator.body.model_extra or ())
+            if len(requests := translator.requests) > (most := service.capacity):
                 raise QNextError(f"This server takes {most} prompts at once. Split the request.")
             for request in requests:
                 service.submit(request, outputs.open(), self._progress(call.label))
-            if adapter.streams:
-                return await self._stream(call, adapter)
+            if translator.streams:
+                return await self._stream(call, translator)
             while outputs.unfinished:
                 await outputs.wait(None)
                 outputs.take()
             # The logprobs of long prompts take a while to write.
-            return await self._off_loop(lambda: json.dumps(adapter.whole(outputs.replies())))
+            return await self._off_loop(lambda: json.dumps(translator.whole(outputs.replies())))
         finally:
             watcher.cancel()
             for request in requests:
                 request.cancel()
 
-    async def _build(self, call: _Call, adapter: Adapter, model: PooledModel) -> Service:
-        """Make the adapter's requests. If other models leave them too little room, those go."""
+    async def _build(self, call: _Call, translator: Translator, model: PooledModel) -> Service:
+        """Make the engine's requests. Other models are unloaded if they leave too little room."""
 
         def build(service: Service) -> None:
             served = self._served(model)
             builder = RequestBuilder(served, service.engine, self._decoders, call.cancelled)
-            adapter.build(builder)
+            translator.build(builder)
             if builder.left_out:
                 call.notes = [f"parts that could not be shown: {builder.left_out}"]
 
-        service = await self._lease(call, adapter, model)
+        service = await self._lease(call, translator, model)
         was_crowded = self._pool.crowds(model, math.inf)  # The others may go during the build.
         try:
             await self._off_loop(build, service)
@@ -192,13 +192,15 @@ class Handler:
             if not (was_crowded or self._pool.crowds(model, math.inf)):
                 raise
         else:
-            if not self._pool.crowds(model, max(map(_wanted_context, adapter.requests), default=0)):
+            wanted = max(map(_wanted_context, translator.requests), default=0)
+            if not self._pool.crowds(model, wanted):
                 return service
-        await self._off_loop(build, service := await self._lease(call, adapter, model, alone=True))
+        service = await self._lease(call, translator, model, alone=True)
+        await self._off_loop(build, service)
         return service
 
     async def _lease(
-        self, call: _Call, adapter: Adapter, model: PooledModel, alone: bool = False
+        self, call: _Call, translator: Translator, model: PooledModel, alone: bool = False
     ) -> Service:
         if call.lease:  # Holding it while waiting could block the model that is waited for.
             self._pool.release(call.lease)
@@ -207,10 +209,10 @@ class Handler:
             ready = asyncio.wrap_future(lease.ready)
             ready.add_done_callback(asyncio.Future.exception)  # Or asyncio would log it as unread.
             patience = self._keep_alive * (1 if call.streaming else _LOAD_PATIENCE)
-            timeout = max(patience, _PACE) if adapter.streams else None
+            timeout = max(patience, _PACE) if translator.streams else None
             while not (await asyncio.wait([ready], timeout=timeout))[0]:
-                await call.open_stream(adapter)
-                await call.write(encode(adapter.keep_alive()))
+                await call.open_stream(translator)
+                await call.write(encode(translator.keep_alive()))
                 timeout = max(self._keep_alive, _PACE)
         try:
             return lease.ready.result()
@@ -222,11 +224,11 @@ class Handler:
     def _served(self, model: PooledModel) -> Served:
         return Served(model.name, self._defaults, self._items)
 
-    async def _stream(self, call: _Call, adapter: Adapter) -> str:
+    async def _stream(self, call: _Call, translator: Translator) -> str:
         def events(pieces: dict[int, Reply]) -> str:
-            return "".join(encode(adapter.piece(*item)) for item in pieces.items())
+            return "".join(encode(translator.piece(*item)) for item in pieces.items())
 
-        await call.open_stream(adapter)
+        await call.open_stream(translator)
         outputs, due = call.outputs, time.monotonic() + self._keep_alive
         while outputs.unfinished:
             await outputs.wait(due - time.monotonic(), eager=True)
@@ -235,12 +237,12 @@ class Handler:
             text = await self._off_loop(events, new) if is_long else events(new)
             # Pieces can come and give no text, all through a long tool call.
             if text or (outputs.unfinished and time.monotonic() >= due):
-                await call.write(text or encode(adapter.keep_alive()))
+                await call.write(text or encode(translator.keep_alive()))
                 due = time.monotonic() + self._keep_alive
             if new and outputs.unfinished:
                 pace = max(_PACE, _PACE_PER_REQUEST * len(self._tasks))
                 await outputs.wait(min(pace, _SLOWEST_PACE))
-        return encode(adapter.closing(outputs.replies()))
+        return encode(translator.closing(outputs.replies()))
 
     def _progress(self, label: str) -> Callable[[int, int], None]:
         """Logs a prefill that goes on for longer than the keep-alive interval."""

@@ -18,7 +18,7 @@ import mlx.core as mx
 
 from mlx_qnext.engine import process
 from mlx_qnext.engine.memory import MemoryPlan
-from mlx_qnext.engine.service import BusyError, Service
+from mlx_qnext.engine.service import DEFAULT_QUEUE, BusyError, Service
 
 T = TypeVar("T")
 
@@ -62,10 +62,13 @@ class Lease:
 
 
 class ModelPool:
-    """Any thread may call it. A model that has had no request for `idle_seconds` is unloaded."""
+    """It is thread-safe. A model that has had no request for `idle_seconds` is unloaded."""
 
     def __init__(
-        self, models: Sequence[PooledModel], idle_seconds: float | None = None, max_queue: int = 256
+        self,
+        models: Sequence[PooledModel],
+        idle_seconds: float | None = None,
+        max_queue: int = DEFAULT_QUEUE,
     ) -> None:
         self.models, self._idle_seconds, self._max_queue = models, idle_seconds, max_queue
         self._changed = threading.Condition()  # Guards the fields below, and those of the models.

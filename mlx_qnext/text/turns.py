@@ -37,7 +37,7 @@ class TurnFinder:
         return sorted({*after_system, *first_replies[-1:], *last_two})
 
     def _start(self, tokens: list[int], position: int) -> tuple[int, str]:
-        """In ChatML the next turn's header is part of the shared prefix. -> its end, and role."""
+        """The end and the role of the next turn's header, which ChatML puts in a shared prefix."""
         for role, header in self._headers.items():
             if _has_at(tokens, position, header):
                 return position + len(header), role

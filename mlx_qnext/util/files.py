@@ -13,6 +13,7 @@ from typing import Any
 
 from mlx_qnext.errors import QNextError
 
+PARTIAL_PREFIX = ".partial-"  # Begins the name of a file that `write_private` has not finished.
 _LFS_POINTER = b"version https://git-lfs"
 _BLOCK = 2**16
 
@@ -25,6 +26,11 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 def cache_folder() -> Path:
     """For files that only save time, and that can be deleted."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-qnext")
+
+
+def state_folder() -> Path:
+    """For saved chats, the input history, logs, and the choices that the commands remember."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mlx-qnext")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -120,7 +126,7 @@ def write_private(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     temporary = None
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(prefix=".partial-", dir=path.parent)
+        descriptor, temporary = tempfile.mkstemp(prefix=PARTIAL_PREFIX, dir=path.parent)
         with os.fdopen(descriptor, "wb") as file:
             file.writelines(parts)
             file.flush()

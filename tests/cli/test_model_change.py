@@ -12,7 +12,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.cli import chat as command
 from mlx_qnext.cli.options import LoadFlags
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
 from tests.support import user, vision
@@ -32,7 +32,7 @@ def piped(capsys, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
         code, out, error = in_process(capsys, "chat", *arguments, "--save", "--temperature", 0)
         assert code == 0, error
-        return out, error, json.loads(library.latest().read_text())
+        return out, error, json.loads(saved_chats.latest().read_text())
 
     return run
 
@@ -79,11 +79,11 @@ def test_a_photo_is_written_once_and_ends_up_in_the_session(folder, tmp_path, cr
     chat = Chat(engine := qn.load(folder, speculate=False), keeps_journal=True)
     say(chat, "/set max_tokens 1", f"/image {photo} Hi")
     photo.unlink()
-    (copy,) = library.folder().glob("*.photos/*")
+    (copy,) = saved_chats.folder().glob("*.photos/*")
     written = copy.stat().st_ino, copy.stat().st_mtime_ns
     say(chat, "More")
     assert (copy.stat().st_ino, copy.stat().st_mtime_ns) == written
-    file = library.latest()
+    file = saved_chats.latest()
     assert copy.read_bytes() == original and file.stat().st_size < 2000
     if crashes:
         with pytest.warns(qn.SessionWarning, match="is missing"):

@@ -8,7 +8,7 @@ from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.document import Document
 
 import mlx_qnext as qn
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.attachments import dragged, path_and_question
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
@@ -106,7 +106,7 @@ def test_commands_keep_an_image_that_has_vanished(chat, photo, tmp_path, capsys)
     assert "Who? [image: a cat.png]" in shown.out and "Warning" not in shown.err
     assert "[image: a cat.png]" in exported and "base64" not in exported
     chat.close()
-    (resumed := Chat(chat.engine, keeps_journal=False)).load(library.latest())
+    (resumed := Chat(chat.engine, keeps_journal=False)).load(saved_chats.latest())
     assert say(resumed, "/retry") == said
 
 

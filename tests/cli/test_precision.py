@@ -12,7 +12,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.cli import precision, serve
 from mlx_qnext.cli.options import LoadFlags, ReplyFlags
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.chat import Chat
 from tests.support.chips import M1, M4_MAX, M5
 from tests.support.terminal import in_process, say
@@ -56,7 +56,7 @@ def chat(capsys, monkeypatch):
 
 
 def saved():
-    session = json.loads(library.latest().read_text())
+    session = json.loads(saved_chats.latest().read_text())
     return session["loading"].get("dtype"), [x["content"] for x in session["messages"]]
 
 

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.live import Live
 
 import mlx_qnext as qn
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
 from mlx_qnext.cli.repl.display import ReplyView
@@ -35,7 +35,7 @@ def chat(demo):
 
 
 def journal():
-    return [m["content"] for m in json.loads(library.latest().read_text())["messages"]]
+    return [m["content"] for m in json.loads(saved_chats.latest().read_text())["messages"]]
 
 
 def test_edit_retry_undo_and_clear(chat):
@@ -95,16 +95,16 @@ def test_a_saved_copy_stays_as_it_was(chat, capsys):
 def test_two_chats_that_resume_one_session_lose_nothing(chat, demo):
     say(chat, "Hi")
     chat.close()
-    (other := Chat(demo, keeps_journal=True)).load(library.latest())
+    (other := Chat(demo, keeps_journal=True)).load(saved_chats.latest())
     say(chat, "Repeat: cat"), say(other, "Repeat: dog")
-    texts = [file.read_text() for file in library.newest_first()]
+    texts = [file.read_text() for file in saved_chats.newest_first()]
     assert [("cat" in text, "dog" in text) for text in texts] == [(False, True), (True, False)]
 
 
 def test_only_the_newest_unnamed_chats_keep_their_state(chat):
     say(chat, "/set max_tokens 1", "Hi", "/save named", *["/clear", "Hi"] * 4, "/clear")
-    assert len(library.newest_first()) == 6
-    assert len(list(library.folder().glob("*.safetensors"))) == 3 + 1
+    assert len(saved_chats.newest_first()) == 6
+    assert len(list(saved_chats.folder().glob("*.safetensors"))) == 3 + 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -135,7 +135,7 @@ def test_an_attachment_waits_until_a_question_with_it_is_answered(chat, tmp_path
 
 def test_a_session_with_a_typo_is_not_written_over(chat):
     say(chat, "/set max_tokens 1", "Hi", "/clear")
-    (file := library.latest()).write_text(edited := file.read_text() + ",")
+    (file := saved_chats.latest()).write_text(edited := file.read_text() + ",")
     with pytest.warns(qn.SessionWarning, match="line"):
         assert say(chat, f"/load {file.stem}", "More")[::2] == ["Hi", "More"]
     assert file.read_text() == edited
@@ -148,7 +148,7 @@ def test_a_full_context_has_a_way_on(tiny_folder):
         obey(chat, "c" * 250)
     assert say(chat) == before
     assert say(chat, "/trim", "/retry")[:-1] == ["S", *before[3:], "c" * 250]
-    assert "a" * 250 in library.newest_first()[1].read_text()
+    assert "a" * 250 in saved_chats.newest_first()[1].read_text()
 
 
 def test_an_export_keeps_text_as_text(chat, tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from mlx_qnext.cli.files import IMAGES, VIDEOS, kind_of
+from mlx_qnext.cli.files import IMAGES, VIDEOS, kind_by_suffix
 from mlx_qnext.errors import QNextError
 from mlx_qnext.media.folders import is_glob
 from mlx_qnext.media.sources import local_path
@@ -75,7 +75,7 @@ def dragged(text: str) -> tuple[list[Named], str]:
             path := typed_path(line[:end])
         ).is_file():
             found.append(Mention(path, start, start + end))
-    return [(kind_of(each.path), each.path) for each in found], with_names(text, found)
+    return [(kind_by_suffix(each.path), each.path) for each in found], with_names(text, found)
 
 
 def mentions(text: str) -> list[Mention]:

@@ -11,7 +11,7 @@ from mlx_qnext.cli.files import content_parts
 from mlx_qnext.cli.precision import Reload
 from mlx_qnext.cli.repl import photos
 from mlx_qnext.cli.repl.conversation import Conversation, picture_of, summary, text_of
-from mlx_qnext.cli.repl.library import Journal
+from mlx_qnext.cli.repl.saved_chats import Journal
 from mlx_qnext.cli.terminal import is_styled, note, show_reply, status_line
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.options import checked_dtype

@@ -15,7 +15,7 @@ from mlx_qnext.checkpoint.names import short_name
 from mlx_qnext.cli.choose import remember
 from mlx_qnext.cli.files import Attachment, FileReader
 from mlx_qnext.cli.options import ReplyFlags
-from mlx_qnext.cli.repl import attachments, library
+from mlx_qnext.cli.repl import attachments, saved_chats
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.conversation import Conversation, summary
 from mlx_qnext.cli.terminal import note, write
@@ -78,9 +78,9 @@ def _send(chat: Chat, text: str, editing: bool, *named: attachments.Named) -> No
         chat.conversation.attach(file.parts)
     for file in files:
         which = "this" if text else "your next"
-        _confirm(" ".join([f"{file} goes with {which} message.", *file.remarks]))
+        _tell(" ".join([f"{file} goes with {which} message.", *file.remarks]))
     if agreed and not text:
-        _confirm(f"{'They go' if agreed[1:] else 'It goes'} with your next message.")
+        _tell(f"{'They go' if agreed[1:] else 'It goes'} with your next message.")
     if text:
         chat.ask((chat.conversation.asking_again if editing else chat.conversation.asking)(text))
     else:
@@ -93,7 +93,7 @@ def _offer_paths(chat: Chat, reader: FileReader, text: str) -> tuple[list[Attach
         return [], text
     found, files = attachments.mentions(text), {}
     if len(paths := dict.fromkeys(each.path for each in found)) > _MOST_OFFERED:
-        _confirm(f"The message has {len(paths):,} paths, which stay text. /file attaches a folder.")
+        _tell(f"The message has {len(paths):,} paths, which stay text. /file attaches a folder.")
         return [], text
     for path in paths:
         try:
@@ -101,9 +101,9 @@ def _offer_paths(chat: Chat, reader: FileReader, text: str) -> tuple[list[Attach
         except QNextError as error:
             if not attachments.with_names(text, found):  # There would be nothing else to send.
                 raise attachments.AttachError(str(error)) from None
-            _confirm(f"Not attached: {error}")
+            _tell(f"Not attached: {error}")
     for remark in (remark for file in files.values() for remark in file.remarks):
-        _confirm(remark)
+        _tell(remark)
     found = [each for each in found if each.path in files]
     is_dragged = bool(found) and not text[: found[0].start].strip()
     question = f"Attach {', '.join(map(str, files.values()))}?"
@@ -124,7 +124,7 @@ def _system(chat: Chat, text: str) -> None:
     chat.check({}, text)
     chat.conversation.system = "" if text.lower() == "off" else text
     chat.changed()
-    _confirm(f"The system prompt is {'set' if chat.conversation.system else 'removed'}.")
+    _tell(f"The system prompt is {'set' if chat.conversation.system else 'removed'}.")
 
 
 def _think(chat: Chat, choice: str) -> None:
@@ -137,7 +137,7 @@ def _think(chat: Chat, choice: str) -> None:
         chat.show_thinking = choice == "show"
     else:
         raise QNextError("/think takes on, off, show or hide.")
-    _confirm(f"Thinking is {({'show': 'shown', 'hide': 'hidden'}).get(choice, choice)}.")
+    _tell(f"Thinking is {({'show': 'shown', 'hide': 'hidden'}).get(choice, choice)}.")
 
 
 def _set(chat: Chat, text: str) -> None:
@@ -155,7 +155,7 @@ def _set(chat: Chat, text: str) -> None:
         chat.changed()
     for shown in [name] if name else _SETTINGS:
         setting = json.dumps(options[shown]) if shown in options else "default"
-        (_confirm if value else _report)(f"{shown} = {setting}")
+        (_tell if value else _report)(f"{shown} = {setting}")
 
 
 def _value(name: str, text: str) -> object:
@@ -178,17 +178,17 @@ def _edit(chat: Chat, text: str) -> None:
         _send(chat, text, True)
     else:
         chat.draft, chat.editing = chat.conversation.last_typed(), True
-        _confirm("The next message replaces your last. Ctrl-C keeps it.")
+        _tell("The next message replaces your last. Ctrl-C keeps it.")
 
 
 def _undo(chat: Chat, _: str) -> None:
     if chat.conversation.attachments and not chat.conversation.unanswered:
         chat.conversation.attachments = []
-        _confirm("The files that were not yet sent are dropped.")
+        _tell("The files that were not yet sent are dropped.")
         return
     chat.conversation.undo()
     chat.changed()
-    _confirm("The last turn is removed.")
+    _tell("The last turn is removed.")
 
 
 def _trim(chat: Chat, text: str) -> None:
@@ -202,14 +202,14 @@ def _trim(chat: Chat, text: str) -> None:
     chat.switch(chat.conversation)
     chat.conversation.drop_oldest(dropped)
     chat.changed()
-    _confirm(f"The oldest {dropped} of {turns} turns are forgotten.")
+    _tell(f"The oldest {dropped} of {turns} turns are forgotten.")
 
 
 def _clear(chat: Chat, _: str) -> None:
     fresh = Conversation(options=dict(chat.conversation.options))
     fresh.system = chat.conversation.system
     chat.switch(fresh)
-    _confirm("The conversation is cleared.")
+    _tell("The conversation is cleared.")
 
 
 def _attach(kind: str, chat: Chat, text: str) -> None:
@@ -224,28 +224,28 @@ def _model(chat: Chat, name: str) -> None:
     if not name:
         _report(f"This chat is with {short_name(chat.session.model)}.")
         if names := model_names():
-            _confirm(f"/model NAME changes that. Downloaded: {', '.join(names)}.")
+            _tell(f"/model NAME changes that. Downloaded: {', '.join(names)}.")
         return
     chat.change_model(str(attachments.typed_path(name)) if name[0] in "'\"/~" else name)
     remember(chat.session.model)
-    _confirm(f"The conversation goes on with {short_name(chat.session.model)}.")
+    _tell(f"The conversation goes on with {short_name(chat.session.model)}.")
 
 
 def _save(chat: Chat, text: str) -> None:
-    file = library.file_of(text.removesuffix("--force").strip())
+    file = saved_chats.file_of(text.removesuffix("--force").strip())
     if os.path.lexists(file) and file not in chat.own_copies and not text.endswith("--force"):
         raise QNextError(f"A session {text} exists. `/save {text} --force` replaces it.")
     chat.save(file)
     chat.own_copies.add(file)
-    _confirm(f"Saved as {file}.")
+    _tell(f"Saved as {file}.")
 
 
 def _load(chat: Chat, name: str) -> None:
-    chat.load(library.file_of(name))
+    chat.load(saved_chats.file_of(name))
 
 
 def _sessions(chat: Chat, _: str) -> None:
-    for file in (files := library.newest_first())[::-1]:
+    for file in (files := saved_chats.newest_first())[::-1]:
         try:
             asked = [m for m in read_session(file)[0].messages if m["role"] == "user"]
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(file.stat().st_mtime))
@@ -255,14 +255,14 @@ def _sessions(chat: Chat, _: str) -> None:
         opening = " ".join(summary(asked[0]).split())[:28] if asked else ""
         turns = f"{len(asked):>3} turn{'s' * (len(asked) != 1):1}"
         _report(f"{file.stem:<22} {when} {turns}  {opening}")
-    _confirm(f"They are in {library.folder()}." if files else "There are no sessions yet.")
+    _tell(f"They are in {saved_chats.folder()}." if files else "There are no sessions yet.")
 
 
 def _export(chat: Chat, text: str) -> None:
     if text.endswith("/"):
         raise QNextError("Give a file's name, not a folder's.")
-    library.export(chat.session, path := attachments.typed_path(text))
-    _confirm(f"Written to {path}.")
+    saved_chats.export(chat.session, path := attachments.typed_path(text))
+    _tell(f"Written to {path}.")
 
 
 def _exit(chat: Chat, _: str) -> None:
@@ -270,15 +270,17 @@ def _exit(chat: Chat, _: str) -> None:
 
 
 def _report(text: str) -> None:
+    """For what the user asked to see."""
     write(sys.stdout, f"{text}\n")
 
 
-def _confirm(text: str) -> None:
+def _tell(text: str) -> None:
+    """For a remark on what a command did."""
     note(text, dim=True)
 
 
 def _session_names() -> list[str]:
-    return [file.stem for file in library.newest_first()]
+    return [file.stem for file in saved_chats.newest_first()]
 
 
 COMMANDS = {

@@ -12,11 +12,11 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from mlx_qnext.cli.choose import state_folder
 from mlx_qnext.cli.repl.commands import COMMANDS
 from mlx_qnext.cli.terminal import harmless
+from mlx_qnext.util.files import state_folder
 
-_UNSHOWN = 128  # Tokens, which take too little time to be worth a status.
+_UNSHOWN = 128  # A prefill of this many tokens is too quick to be worth a status.
 
 
 def line_editor(keep_history: bool) -> PromptSession[str]:

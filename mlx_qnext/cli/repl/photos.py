@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from mlx_qnext.media.sources import is_data_url
+from mlx_qnext.media.sources import encode_data_url, is_data_url
 from mlx_qnext.text.messages import Json, Medium, with_sources
 from mlx_qnext.util.files import write_private
 
@@ -53,8 +53,7 @@ def restored(messages: list[Json], session: Path) -> list[Json]:
         if not is_data_url(source) and Path(source).parent.name == folder.name:
             file = folder / Path(source).name
             with suppress(OSError, ValueError):
-                data = base64.b64encode(file.read_bytes()).decode()
-                return f"data:image/{file.suffix[1:]};base64,{data}"
+                return encode_data_url(file.suffix[1:], file.read_bytes())
         return medium[1]
 
     return with_sources(messages, as_url)

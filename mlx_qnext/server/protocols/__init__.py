@@ -1,1 +1,1 @@
-"""One adapter for each API, between its requests and events and those of the engine."""
+"""One translator for each API, between its requests and events and those of the engine."""

@@ -21,7 +21,14 @@ from mlx_qnext.server.content import (
 )
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.prompts import RequestBuilder, Served
-from mlx_qnext.server.protocols.base import Adapter, Body, Events, forced_tool, json_format, new_id
+from mlx_qnext.server.protocols.base import (
+    Body,
+    Events,
+    Translator,
+    forced_tool,
+    json_format,
+    new_id,
+)
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.reply import ToolCall
 
@@ -78,7 +85,7 @@ class MessagesBody(Body):
     context_management: ContextManagement = ContextManagement()
 
 
-class Messages(Adapter):
+class Messages(Translator):
     def __init__(self, fields: Json, served: Served) -> None:
         self.body, self.requests = (body := MessagesBody.read(fields)), []
         self._messages, options, self._is_new = _translate(body, served.defaults)

@@ -117,7 +117,7 @@ class Body(Sampling):
         }
 
 
-class Adapter(ABC):
+class Translator(ABC):
     """One HTTP request: the engine's requests that it stands for, and how to write their replies.
 
     A subclass's constructor takes the body's fields and a `Served`, and needs no loaded model.

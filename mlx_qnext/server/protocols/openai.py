@@ -15,7 +15,7 @@ from mlx_qnext.server.body import Fields, pick, present, unsupported
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.outputs import token_totals
 from mlx_qnext.server.prompts import RequestBuilder, Served
-from mlx_qnext.server.protocols.base import Adapter, Body, Events, json_format, new_id, spelled
+from mlx_qnext.server.protocols.base import Body, Events, Translator, json_format, new_id, spelled
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.arguments import parse_literal
 from mlx_qnext.text.parsing.reply import ToolCall
@@ -83,7 +83,7 @@ class CompletionsBody(OpenAIBody):
     logprobs: int | None = None
 
 
-class _Choices(Adapter):
+class _Choices(Translator):
     """What chat and text completions have in common."""
 
     ending = format_sse_event(data_str="[DONE]").decode()

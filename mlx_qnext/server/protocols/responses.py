@@ -13,7 +13,14 @@ from mlx_qnext.server.content import blocks_of, paragraphs, text_part
 from mlx_qnext.server.errors import Failure
 from mlx_qnext.server.items import RecentItems
 from mlx_qnext.server.prompts import RequestBuilder, Served
-from mlx_qnext.server.protocols.base import Adapter, Body, Events, forced_tool, json_format, new_id
+from mlx_qnext.server.protocols.base import (
+    Body,
+    Events,
+    Translator,
+    forced_tool,
+    json_format,
+    new_id,
+)
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.reply import ToolCall
 
@@ -63,7 +70,7 @@ class _Function(NamedTuple):
     custom: bool  # Its input is free text.
 
 
-class Responses(Adapter):
+class Responses(Translator):
     def __init__(self, fields: Json, served: Served) -> None:
         self.body = body = ResponsesBody.read(fields)
         if "message.output_text.logprobs" in body.include:

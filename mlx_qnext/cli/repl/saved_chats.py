@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from mlx_qnext.cli.choose import state_folder
 from mlx_qnext.cli.files import fenced
 from mlx_qnext.cli.repl import photos
 from mlx_qnext.cli.repl.conversation import text_of
@@ -17,7 +16,7 @@ from mlx_qnext.cli.terminal import harmless
 from mlx_qnext.engine.sessions import Session, session_files, write_session
 from mlx_qnext.errors import QNextError
 from mlx_qnext.text.messages import Json, function_of
-from mlx_qnext.util.files import write_private
+from mlx_qnext.util.files import PARTIAL_PREFIX, state_folder, write_private
 
 # Saved caches are large, so only this many of the newest unnamed chats keep theirs.
 _STATES_KEPT = 3
@@ -30,7 +29,7 @@ def folder() -> Path:
 
 
 def file_of(name: str) -> Path:
-    """A name in the library, or a path if it looks like one."""
+    """The file of the session with this name. A name that looks like a path is taken as one."""
     if not name.strip("./ "):
         raise QNextError("Give a session's name. /sessions lists them.")
     is_path = "/" in name or name.lower().endswith(".json")
@@ -70,7 +69,7 @@ class Journal:
         for file in list(filter(_is_automatic, newest_first()))[_STATES_KEPT:]:
             with suppress(OSError):
                 session_files(file)[1].unlink()
-        for file in folder().glob(".partial-*"):  # From a save that was killed.
+        for file in folder().glob(f"{PARTIAL_PREFIX}*"):  # From a save that was killed.
             with suppress(OSError):
                 if time.time() - file.stat().st_mtime > _LONGEST_SAVE:
                     file.unlink()
