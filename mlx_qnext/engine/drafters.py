@@ -13,7 +13,7 @@ from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.mtp import SHORTLIST, MtpHead
 
 _MATCHES = (4, 9, 25)  # The lengths of context to look for. The longest that is found wins.
-_RECENT, _MOST_UNLISTED = 256, 0.08  # Of this many tokens, the share that a shortlist may miss.
+_RECENT, _MOST_UNLISTED = 256, 0.08  # A shortlist may miss this share of the recent tokens.
 
 
 class Drafter(Protocol):

@@ -133,7 +133,7 @@ class MultimodalInputs:
         self.tokens = tokens
         self.end = slices[-1].tokens.stop + 1  # Where another question about them would differ.
         self.processor, self._slices = processor, slices
-        self._encoded: dict[_Slice, mx.array] = {}  # One that goes on into the next chunk.
+        self._encoded: dict[_Slice, mx.array] = {}  # A slice that continues in the next chunk.
 
     def planned(self, memory: MemoryPlan) -> MemoryPlan:
         """The plan with room for the tower. If that does not fit, the error says what would."""
@@ -189,7 +189,7 @@ class MultimodalInputs:
         self._encoded = {}
 
     def _with_tower(self, memory: MemoryPlan, most: int) -> MemoryPlan:
-        """If no slice has over `most` tokens. The tower runs on one image, or a chunk of video."""
+        """With slices of at most `most` tokens. The tower runs one image, or a chunk of video."""
         sizes = ((min(len(each.tokens), most), len(each.clip.frames)) for each in self._slices)
         at_once = max(min(size * count, size + memory.chunk) for size, count in sizes)
         return memory.with_tower(self.processor.memory(at_once))

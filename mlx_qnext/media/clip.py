@@ -20,6 +20,6 @@ class Clip:
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     digest: bytes  # Of the shape and the pixels.
-    tokens: int  # That the tower makes of it.
+    tokens: int  # How many the vision tower makes of it.
     seconds: tuple[float, ...] | None = None
     is_reduced: bool = False  # `max_pixels` made this image file smaller than it would have been.

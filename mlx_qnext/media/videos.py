@@ -28,7 +28,7 @@ _PHOTO_BRANDS = (b"heic", b"heix", b"mif1", b"avif")  # FFmpeg would read one ti
 
 @dataclass(frozen=True)
 class _Index:
-    """Of the packets, in the file's order. Stamps are in the stream's time base."""
+    """An index of the packets, in the file's order. Stamps are in the stream's time base."""
 
     stamps: np.ndarray
     keys: np.ndarray  # The packets at which decoding can start.
@@ -142,7 +142,7 @@ def _sample(index: _Index, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
 def _pictures(
     container: InputContainer, index: _Index, packets: np.ndarray, check: Check
 ) -> Iterator[Image.Image]:
-    """One for each of `packets`. Only these are converted to RGB."""
+    """A frame for each of `packets`. Only these are converted to RGB."""
     wanted, last = index.stamps[packets].tolist()[::-1], None
     for last in _frames(container, index, packets):
         check()

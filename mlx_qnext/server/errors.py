@@ -8,7 +8,7 @@ from mlx_qnext.errors import ContextError, ModelError, QNextError, WatchdogError
 from mlx_qnext.server.log import log_request, logger
 from mlx_qnext.text.messages import Json
 
-GONE = 499, "The client left."  # The customary status, in logs, of such a request.
+GONE = 499, "The client left."  # By custom, logs give this status to an abandoned request.
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_HOLDER = r"<tool_response>\d{31}</tool_response>"
+_HOLDER = r"<tool_response>\d{31}</tool_response>"  # Stands in for a late system message.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What every protocol shares: the options in a body, and the interface that the handler calls."""
+"""What every protocol shares: the options in a body, and the `Translator` that the handler calls."""
 
 import json
 import secrets
