@@ -25,6 +25,9 @@ from mlx_qnext.offload.readers import Batch, Readers
 _LARGEST_ARRAY = 2**31  # Bytes, for kernels' 32-bit offsets. A single layer may exceed it.
 _WAVE = 32  # Experts that are read together.
 _MATRICES = 3  # Each of an expert's matrices can have a thread.
+# The share of a decode step's guesses that are read. The least sure are wrong about half the time,
+# and one wasted read takes longer than a layer computes.
+_SUREST = 0.6
 # On Metal, MLX runs quantized experts a row at a time, unless it gets this many rows for each one.
 _BATCHED_ROWS = 4
 _MOST_PADDING = 4  # How many times longer padding may make a pass.
@@ -133,7 +136,9 @@ class ExpertCache:
         (layer, _), started = self._next[current], time.perf_counter()
         bank, fills = self.banks[layer], []
         guess = likely_experts(logits[:, : bank.experts], in_use.shape[1])
-        wanted = bank.missing(layer, guess)[: _WAVE if self._backend == "cuda" else None]
+        share = 1 if len(logits) > MAX_STEP_TOKENS else _SUREST
+        surest = guess[: math.ceil(share * len(guess))]
+        wanted = bank.missing(layer, surest)[: _WAVE if self._backend == "cuda" else None]
         busy = set(in_use.ravel().tolist()) if bank is self.banks[current] else ()
         if wanted and (slots := bank.table.vacate(len(wanted), bank.rows[layer], guess, busy)):
             fills = [

@@ -191,7 +191,7 @@ def test_an_interrupt_at_any_line_leaves_every_slot_right(converted, memory_kind
 
     def two_layers():
         ask(layers[1], [4, 5, 6], (layers[2], favouring([1, 2, 3])))
-        ask(layers[2], [1, 2, 9])
+        ask(layers[2], [1, 3, 9])
 
     monkeypatch.setattr(guessing, "_REST", 0)
     ask(layers[0])
@@ -220,17 +220,17 @@ def test_a_guess_is_read_while_the_layer_computes(converted, memory_kind, monkey
 
     monkeypatch.setattr(os, "preadv", counted)
     read_from_slots(cache, first, mx.array([[0, 1, 2]]), 0, (second, favouring([7, 8, 9])))
-    assert all(done.acquire(timeout=60) for _ in range(9 * 6))
+    assert all(done.acquire(timeout=60) for _ in range(9 * 5))
     assert threading.current_thread() not in threads[9 * 3 :]
-    read_from_slots(cache, second, mx.array([[7, 8, 3]]), 0)
+    read_from_slots(cache, second, mx.array([[7, 9, 3]]), 0)
     assert len(threads) == 9 * 7
     assert cache.traffic == expert_cache.ExpertTraffic(
         *(0, 6, 7 * files.least_bytes // 12),
         guessed=3,
         guessed_right=2,
         right_by_chance=3 * 3 / 12,
-        prefetched=3,
-        prefetched_used=2,
+        prefetched=2,
+        prefetched_used=1,
     )
 
 
