@@ -1,4 +1,4 @@
-"""What every protocol shares: the options in a body, and the `Translator` that the handler calls."""
+"""What every protocol shares: the options in a body, and the `Translator` interface."""
 
 import json
 import secrets
