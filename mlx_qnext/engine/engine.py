@@ -45,6 +45,7 @@ from mlx_qnext.model.interface import Cache, LanguageModel
 from mlx_qnext.text.constraints.mask import GrammarCompiler, allowed_tools
 from mlx_qnext.text.messages import as_messages, plain_copy, plain_format, plain_tools
 from mlx_qnext.text.parsing.reply import ReplyParser
+from mlx_qnext.util.numbers import refuse_arrays
 
 Messages = Items[Mapping[str, Any]] | str  # A string is one message from the user.
 
@@ -55,7 +56,7 @@ class DirectEngine:
     def __init__(self, loaded: LoadedModel) -> None:
         model, tokenizer, template = loaded.runner.model, loaded.tokenizer, loaded.template
         self.tokenizer = tokenizer
-        self.experts = loaded.experts  # Their cache, if they are offloaded.
+        self.experts = loaded.experts  # The experts' cache, if they are offloaded.
         self.has_vision_tower = loaded.multimodal is not None
         shares_budget, disk = loaded.options.memory is None, open_disk_cache(loaded)
         self.scheduler = Scheduler(
@@ -69,7 +70,7 @@ class DirectEngine:
         self._defaults, self._options = loaded.defaults, loaded.options
         self._blank_session = loaded.session
         self._store = StateStore(loaded.identity, loaded.multimodal, loaded.format_1_identity)
-        self._sequences: dict[Hashable, Cache] = {}  # Those of `forward`.
+        self._sequences: dict[Hashable, Cache] = {}  # The sequences that `forward` keeps.
         self._stepper = ThreadPoolExecutor(1, "astream")  # Its thread starts with the first use.
 
     def __enter__(self) -> Self:
@@ -218,10 +219,10 @@ class DirectEngine:
                 for entry in chunk_logprobs(model, hidden_states, ids, chunk, top=0)
             ]
 
-    def clear_snapshots(self) -> None:
-        """Empty this model's prefix cache, on disk too, so that the next prompt runs whole."""
+    def clear_snapshots(self, *, on_disk: bool = True) -> None:
+        """Empty this model's prefix cache, `on_disk` too, so that the next prompt runs whole."""
         with self._locked():
-            if self.scheduler.disk:
+            if on_disk and self.scheduler.disk:
                 self.scheduler.disk.clear()
             self.scheduler.prefix_cache.clear()
             self._inputs.template.token_cache.clear()
@@ -272,7 +273,7 @@ class DirectEngine:
             self._store.write(path, self._blank_session, ModelRunner(runner.model), kept)
 
     def load_sequence(self, path: PathLike, sequence_id: Hashable) -> int:
-        """Make a saved state the sequence with this ID. -> the tokens that it has consumed."""
+        """Make a saved state the sequence with this ID. Returns its length in tokens."""
         with self._locked():
             if not _is_id(sequence_id):
                 raise QNextError("Give the sequence an ID, such as a string or a number.")
@@ -314,6 +315,7 @@ class DirectEngine:
     def _split(self, options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
         """The template's options, and the reply's."""
         self.scheduler.require_open()
+        refuse_arrays(options)
         template = {n: options[n] for n in TEMPLATE_OPTIONS if options.get(n) is not None}
         if "tools" in template:
             template["tools"] = plain_tools(template["tools"])

@@ -10,13 +10,16 @@ import mlx.core as mx
 
 from mlx_qnext.engine.engine import DirectEngine
 from mlx_qnext.engine.outputs import Reply
+from mlx_qnext.engine.prefix_cache import pack
 from mlx_qnext.engine.scheduler import DEFAULT_BATCH, LARGEST_BATCH
 from mlx_qnext.engine.sequence import Deliver, Progress, Sequence
-from mlx_qnext.errors import ModelError, QNextError, first_line
+from mlx_qnext.errors import ModelError, NotANumberError, QNextError, first_line
 from mlx_qnext.util.numbers import checked_number
 
+DEFAULT_QUEUE = 256
 _STALL_SECONDS = 300  # No step takes this long, even one that compiles its kernels.
 _PROBE_SECONDS = 5  # Between tries of an engine that has failed.
+_STOPPED = "The engine has stopped. Start the server again."
 
 
 class BusyError(QNextError):
@@ -44,7 +47,7 @@ class Service:
         self,
         load: Callable[[], DirectEngine],
         max_batch: int = DEFAULT_BATCH,
-        max_queue: int = 256,
+        max_queue: int = DEFAULT_QUEUE,
         threads: Executor | None = None,
     ) -> None:
         self._max_batch = checked_number("max_batch", max_batch, True, 1, LARGEST_BATCH)
@@ -52,6 +55,7 @@ class Service:
         self._lock, self._wake = threading.Lock(), threading.Event()
         self._open: list[Sequence] = []
         self._closed = self._suspect = self._tainted = False
+        self._not_a_number: list[Sequence] = []  # Requests that gave NaN since the last probe.
         self._fault: str | None = None
         self._busy_since: float | None = None
         self._snapshot_bytes = self._active_bytes = 0
@@ -68,6 +72,8 @@ class Service:
         """The callbacks run on the engine's thread. `deliver` gets each piece, or one error."""
 
         def watched(item: Reply | Exception) -> None:
+            if isinstance(item, NotANumberError):
+                self._not_a_number.append(request)
             if isinstance(item, Exception):
                 self._tainted |= isinstance(item, ModelError) or not isinstance(item, QNextError)
                 self._suspect = True
@@ -76,7 +82,7 @@ class Service:
         with self._lock:
             self._forget_ended()
             if self._closed:
-                raise BusyError("The engine has stopped. Start the server again.")
+                raise BusyError(_STOPPED)
             if len(self._open) >= self.capacity:
                 raise BusyError(
                     f"{len(self._open)} requests are ahead of this one. Try again soon."
@@ -134,7 +140,7 @@ class Service:
             with self._lock:
                 self._closed = True
             for request in self._open:
-                request.end(BusyError("The engine has stopped. Start the server again."))
+                request.end(BusyError(_STOPPED))
             with engine.scheduler.lock():
                 engine.scheduler.sweep()
                 engine.scheduler.flush()
@@ -147,7 +153,8 @@ class Service:
             worked = scheduler.step()
         if self._suspect:
             tainted, self._suspect, self._tainted = self._tainted, False, False
-            self._fault = _probe(engine, tainted)
+            not_a_number, self._not_a_number = self._not_a_number, []
+            self._fault = _probe(engine, tainted, not_a_number)
         if not worked or len(scheduler.running) != before:
             with self._lock:
                 self._forget_ended()
@@ -156,11 +163,19 @@ class Service:
         return worked
 
 
-def _probe(engine: DirectEngine, tainted: bool) -> str | None:
-    """After a failure: whether one token still runs. If `tainted`, the prefix cache is dropped."""
+def _probe(engine: DirectEngine, tainted: bool, not_a_number: list[Sequence]) -> str | None:
+    """After a failure: whether one token still runs.
+
+    If `tainted`, the prefix cache in memory is dropped. The files on disk come from passes that
+    succeeded, so they stay, except those of the `not_a_number` prompts, which may hold the NaN.
+    """
     try:
         if tainted:
-            engine.clear_snapshots()
+            engine.clear_snapshots(on_disk=False)
+        with engine.scheduler.lock():
+            if disk := engine.scheduler.disk:
+                for request in not_a_number:
+                    disk.discard(pack(request.tokens))
         engine.forward([0])
     except Exception as error:
         return f"the model does not run ({first_line(error)})"

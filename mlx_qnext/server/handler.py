@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from mlx_qnext.engine.outputs import Reply
 from mlx_qnext.engine.sequence import Sequence
-from mlx_qnext.engine.service import BusyError
+from mlx_qnext.engine.service import BusyError, Service
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.server import body
 from mlx_qnext.server.errors import GONE, Failure, failure_of
@@ -28,12 +28,12 @@ from mlx_qnext.server.outputs import OutputQueue
 from mlx_qnext.server.pool import STOPPING, Lease, ModelPool, PooledModel
 from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.anthropic import CountTokens, Messages
-from mlx_qnext.server.protocols.base import Adapter, encode
+from mlx_qnext.server.protocols.base import Translator, encode
 from mlx_qnext.server.protocols.openai import Chat, Completions
 from mlx_qnext.server.protocols.responses import Responses
 from mlx_qnext.text.messages import Json
 
-ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
+TRANSLATORS: dict[str, Callable[[Json, Served], Translator]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
@@ -45,6 +45,9 @@ ADAPTERS: dict[str, Callable[[Json, RequestBuilder], Adapter]] = {
 # engine, so the more requests are open, the less often each is written to.
 _PACE, _PACE_PER_REQUEST, _SLOWEST_PACE = 0.02, 0.008, 0.2
 _LARGE_BODY = 1 << 20  # Bytes.
+# Keep-alive intervals for which a stream waits for its model in silence. Once it has started, a
+# refusal can no longer have its own status.
+_LOAD_PATIENCE = 6
 _REPLY_ROOM = 8192  # Tokens. Other models are unloaded if they leave a reply less than this.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -62,16 +65,24 @@ class _Call:
     label: str
     outputs: OutputQueue = field(default_factory=OutputQueue)
     cancelled: threading.Event = field(default_factory=threading.Event)
-    streaming: Adapter | None = None  # Once the response has started, errors are its events.
+    streaming: Translator | None = None  # Once the response has started, errors are its events.
     notes: list[str] = field(default_factory=list)
     lease: Lease | None = None
 
     async def write(self, text: str, more: bool = True) -> None:
         await self.send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
+    async def open_stream(self, translator: Translator) -> None:
+        """Start the response, unless it has started."""
+        if not self.streaming:
+            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            await self.send(start)
+            self.streaming = translator
+            await self.write(encode(translator.opening()))
+
 
 class Handler:
-    """The ASGI application behind the routes of `ADAPTERS`. `defaults` are options."""
+    """The ASGI application behind the routes of `TRANSLATORS`. `defaults` are reply options."""
 
     def __init__(
         self,
@@ -119,9 +130,9 @@ class Handler:
         self._metrics.produced([piece.usage for piece in lasts])
         self._metrics.answered(route, status, seconds)
         log_request(call.label, status, [f"{seconds:.2f} s", *describe(lasts), *call.notes], reason)
-        if adapter := call.streaming:
-            last = encode(adapter.failed(failure)) if failure else last
-            await call.write(last + adapter.ending, more=False)
+        if translator := call.streaming:
+            last = encode(translator.failed(failure)) if failure else last
+            await call.write(last + translator.ending, more=False)
         elif failure:
             await failure.response(call.http)(scope, receive, send)
         else:
@@ -143,67 +154,82 @@ class Handler:
         try:
             parser = self._large_parser if len(raw) > _LARGE_BODY else self._workers
             fields = await asyncio.wrap_future(parser.submit(body.parse, raw, self._json_limits))
-            adapter, served = await self._route(call, fields)
-            self._ignored.note(call.http.scope["path"], adapter.body.model_extra or ())
-            if len(requests := adapter.requests) > (most := served.service.capacity):
+            route, model = call.http.scope["path"], self._pool.find(fields.get("model"))
+            translator = await self._off_loop(TRANSLATORS[route], fields, self._served(model))
+            service = await self._build(call, translator, model)
+            self._ignored.note(route, translator.body.model_extra or ())
+            if len(requests := translator.requests) > (most := service.capacity):
                 raise QNextError(f"This server takes {most} prompts at once. Split the request.")
             for request in requests:
-                served.service.submit(request, outputs.open(), self._progress(call.label))
-            if adapter.body.stream and requests:
-                return await self._stream(call, adapter)
+                service.submit(request, outputs.open(), self._progress(call.label))
+            if translator.streams:
+                return await self._stream(call, translator)
             while outputs.unfinished:
                 await outputs.wait(None)
                 outputs.take()
             # The logprobs of long prompts take a while to write.
-            return await self._off_loop(lambda: json.dumps(adapter.whole(outputs.replies())))
+            return await self._off_loop(lambda: json.dumps(translator.whole(outputs.replies())))
         finally:
             watcher.cancel()
             for request in requests:
                 request.cancel()
 
-    async def _route(self, call: _Call, fields: Json) -> tuple[Adapter, Served]:
-        """Translate the request for its model. If other models leave too little room, they go."""
-        model = self._pool.find(fields.get("model"))
-        served = await self._lease(call, model)
+    async def _build(self, call: _Call, translator: Translator, model: PooledModel) -> Service:
+        """Make the engine's requests. Other models are unloaded if they leave too little room."""
+
+        def build(service: Service) -> None:
+            served = self._served(model)
+            builder = RequestBuilder(served, service.engine, self._decoders, call.cancelled)
+            translator.build(builder)
+            if builder.left_out:
+                call.notes = [f"parts that could not be shown: {builder.left_out}"]
+
+        service = await self._lease(call, translator, model)
+        was_crowded = self._pool.crowds(model, math.inf)  # The others may go during the build.
         try:
-            adapter = await self._off_loop(self._translate, call, fields, served)
+            await self._off_loop(build, service)
         except ContextError:
-            if not self._pool.crowds(model, math.inf):
+            if not (was_crowded or self._pool.crowds(model, math.inf)):
                 raise
         else:
-            if not self._pool.crowds(model, max(map(_wanted_context, adapter.requests), default=0)):
-                return adapter, served
-        served = await self._lease(call, model, alone=True)
-        return await self._off_loop(self._translate, call, fields, served), served
+            wanted = max(map(_wanted_context, translator.requests), default=0)
+            if not self._pool.crowds(model, wanted):
+                return service
+        service = await self._lease(call, translator, model, alone=True)
+        await self._off_loop(build, service)
+        return service
 
-    async def _lease(self, call: _Call, model: PooledModel, alone: bool = False) -> Served:
+    async def _lease(
+        self, call: _Call, translator: Translator, model: PooledModel, alone: bool = False
+    ) -> Service:
         if call.lease:  # Holding it while waiting could block the model that is waited for.
             self._pool.release(call.lease)
         call.lease = lease = self._pool.lease(model, alone)
+        if not lease.ready.done():
+            ready = asyncio.wrap_future(lease.ready)
+            ready.add_done_callback(asyncio.Future.exception)  # Or asyncio would log it as unread.
+            patience = self._keep_alive * (1 if call.streaming else _LOAD_PATIENCE)
+            timeout = max(patience, _PACE) if translator.streams else None
+            while not (await asyncio.wait([ready], timeout=timeout))[0]:
+                await call.open_stream(translator)
+                await call.write(encode(translator.keep_alive()))
+                timeout = max(self._keep_alive, _PACE)
         try:
-            ready = lease.ready
-            service = ready.result() if ready.done() else await asyncio.wrap_future(ready)
+            return lease.ready.result()
         except BusyError:
             raise
         except QNextError as error:
             raise Failure(503, f"{model.name} cannot be loaded. {error}", "server_error") from error
-        return Served(service, model.name, self._defaults, self._items)
 
-    def _translate(self, call: _Call, fields: Json, served: Served) -> Adapter:
-        builder = RequestBuilder(served, self._decoders, call.cancelled)
-        adapter = ADAPTERS[call.http.scope["path"]](fields, builder)
-        if builder.left_out:
-            call.notes = [f"parts that could not be shown: {builder.left_out}"]
-        return adapter
+    def _served(self, model: PooledModel) -> Served:
+        return Served(model.name, self._defaults, self._items)
 
-    async def _stream(self, call: _Call, adapter: Adapter) -> str:
+    async def _stream(self, call: _Call, translator: Translator) -> str:
         def events(pieces: dict[int, Reply]) -> str:
-            return "".join(encode(adapter.piece(*item)) for item in pieces.items())
+            return "".join(encode(translator.piece(*item)) for item in pieces.items())
 
-        await call.send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        call.streaming, outputs = adapter, call.outputs
-        await call.write(encode(adapter.opening()))
-        due = time.monotonic() + self._keep_alive
+        await call.open_stream(translator)
+        outputs, due = call.outputs, time.monotonic() + self._keep_alive
         while outputs.unfinished:
             await outputs.wait(due - time.monotonic(), eager=True)
             new = outputs.take()
@@ -211,12 +237,12 @@ class Handler:
             text = await self._off_loop(events, new) if is_long else events(new)
             # Pieces can come and give no text, all through a long tool call.
             if text or (outputs.unfinished and time.monotonic() >= due):
-                await call.write(text or encode(adapter.keep_alive()))
+                await call.write(text or encode(translator.keep_alive()))
                 due = time.monotonic() + self._keep_alive
             if new and outputs.unfinished:
                 pace = max(_PACE, _PACE_PER_REQUEST * len(self._tasks))
                 await outputs.wait(min(pace, _SLOWEST_PACE))
-        return encode(adapter.closing(outputs.replies()))
+        return encode(translator.closing(outputs.replies()))
 
     def _progress(self, label: str) -> Callable[[int, int], None]:
         """Logs a prefill that goes on for longer than the keep-alive interval."""

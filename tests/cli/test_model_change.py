@@ -12,7 +12,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.cli import chat as command
 from mlx_qnext.cli.options import LoadFlags
-from mlx_qnext.cli.repl import library
+from mlx_qnext.cli.repl import saved_chats
 from mlx_qnext.cli.repl.chat import Chat
 from mlx_qnext.cli.repl.commands import obey
 from tests.support import user, vision
@@ -32,7 +32,7 @@ def piped(capsys, monkeypatch):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
         code, out, error = in_process(capsys, "chat", *arguments, "--save", "--temperature", 0)
         assert code == 0, error
-        return out, error, json.loads(library.latest().read_text())
+        return out, error, json.loads(saved_chats.latest().read_text())
 
     return run
 
@@ -70,6 +70,31 @@ def test_only_a_new_chat_scales_photos(piped, demo, tmp_path):
     assert piped(lines, "demo", "--max-pixels", 5)[2]["options"]["max_pixels"] == 5
     demo.save_session(tmp_path / "old.json", [])
     assert "max_pixels" not in piped(lines, "--session", tmp_path / "old.json")[2]["options"]
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_photo_is_written_once_and_ends_up_in_the_session(folder, tmp_path, crashes):
+    vision.picture(8, 8).save(photo := tmp_path / "a.png")
+    photo.write_bytes(original := photo.read_bytes().ljust(200_000, b"\0"))
+    chat = Chat(engine := qn.load(folder, speculate=False), keeps_journal=True)
+    say(chat, "/set max_tokens 1", f"/image {photo} Hi")
+    photo.unlink()
+    (copy,) = saved_chats.folder().glob("*.photos/*")
+    written = copy.stat().st_ino, copy.stat().st_mtime_ns
+    say(chat, "More")
+    assert (copy.stat().st_ino, copy.stat().st_mtime_ns) == written
+    file = saved_chats.latest()
+    assert copy.read_bytes() == original and file.stat().st_size < 2000
+    if crashes:
+        with pytest.warns(qn.SessionWarning, match="is missing"):
+            (resumed := Chat(engine, keeps_journal=True)).load(file)
+        assert resumed.conversation.messages == chat.conversation.messages
+        say(chat := resumed, "And more")
+    chat.close()
+    assert not copy.parent.exists()
+    saved = engine.load_session(file).messages
+    assert saved == chat.conversation.messages
+    assert base64.b64decode(saved[0]["content"][0]["image"].partition(",")[2]) == original
 
 
 @pytest.mark.lengthy
