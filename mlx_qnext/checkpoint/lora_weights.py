@@ -211,7 +211,7 @@ def adapted(checkpoint: Checkpoint, adapter: Adapter | None) -> Checkpoint:
         pairs = _read_pairs(tensors, adapter.settings, shapes)
     if config.tied_embeddings and from_peft and pairs.keys() & TOKEN_TABLES:
         config = apart
-        weights[LM_HEAD] = weights[EMBEDDING]
+        weights[LM_HEAD], weights.table[LM_HEAD] = weights[EMBEDDING], weights.table[EMBEDDING]
     for name, pair in pairs.items():
         weights[name] = replace(weights[name], lora=pair)
     return replace(checkpoint, config=config)

@@ -133,6 +133,8 @@ class LoadFlags(dict[str, Any]):
             self._load_split(model)
 
     def _load_split(self, model: str) -> DirectEngine:
+        if self.get("prompt_cache") not in (None, "off"):
+            note("A split model keeps no prompts on disk, so --prompt-cache is not used.")
         unused = ("draft", "draft_depth", "mtp", "speculate", "prompt_cache", "prompt_cache_size")
         options = {name: x for name, x in self.items() if name not in unused}
         if (engine := load_split(model, **options)) is None:

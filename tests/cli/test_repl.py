@@ -269,7 +269,7 @@ def test_ctrl_c_stops_a_reply_and_keeps_what_was_shown(terminal, tiny_folder):
 
 def test_a_long_prefill_has_a_bar_and_goes_on_after_ctrl_c(terminal, tmp_path):
     (tmp_path / "long").write_text("the red cat " * 300)
-    chat = terminal("demo", "--prefill-chunk", 16, "--max-tokens", 1)
+    chat = terminal("demo", "--prefill-chunk", 16, "--max-tokens", 1, "--no-prefill-ahead")
     type_in(chat, f"/file {tmp_path}/long\r")
     chat.send("Hi\r")
     chat.expect(r"Reading.*?(\d\d\d) of 9\d\d tokens")
