@@ -7,7 +7,9 @@ USES_LIBRARIES = tests/checkpoint/test_hub.py tests/conversion/test_hub.py tests
 	tests/server/protocols tests/server/test_handler.py tests/cli/test_serve.py \
 	tests/cli/test_repl.py tests/cli/test_commands.py tests/text/test_tokenizer.py \
 	tests/text/test_token_cache.py tests/engine/test_constraints.py \
-	tests/checkpoint/test_mlx_lm_fallback.py tests/cli/test_help.py tests/cli/test_models.py
+	tests/checkpoint/test_mlx_lm_fallback.py tests/cli/test_help.py tests/cli/test_models.py \
+	tests/cli/test_files.py tests/cli/test_markdown.py tests/engine/test_disk_format.py \
+	tests/engine/test_python_types.py
 
 .PHONY: run test test-slow test-oldest lint setup
 
@@ -28,7 +30,7 @@ test-slow:
 
 test-oldest:
 	@PYTHON="$(PYTHON)" sh scripts/setup.sh "$(VENV)/oldest" test oldest
-	$(VENV)/oldest/bin/pytest -q -n auto --maxprocesses 8 $(USES_LIBRARIES)
+	$(VENV)/oldest/bin/pytest -q -n auto --maxprocesses 8 -m "not oracle and not hub" $(USES_LIBRARIES)
 
 lint:
 	$(SETUP) lint

@@ -121,6 +121,7 @@ def test_prefill_and_decode_agree_with_transformers(folder, name):
 
 @every_architecture
 @pytest.mark.parametrize("chunk", [1, 2, 7])
+@pytest.mark.thinned(3)
 def test_a_prefill_in_chunks_agrees_with_transformers(folder, expected, chunk):
     engine = spied(folder, prefill_chunk=chunk, speculate=False)
     for start, stop in pairwise([0, 9, 16]):
@@ -168,6 +169,7 @@ def test_rows_of_a_batch_keep_their_own_positions(folder, expected):
 
 
 @every_architecture
+@pytest.mark.thinned(2)
 def test_requests_in_a_batch_get_their_solo_replies(folder, expected):
     engine, lengths = spied(folder, speculate=False, snapshot_memory=0), (3, 12, 7)
     options = GREEDY | {"max_tokens": 8}
@@ -183,6 +185,7 @@ def test_requests_in_a_batch_get_their_solo_replies(folder, expected):
 
 @every_architecture
 @pytest.mark.parametrize("lengths", [(4,), (6, 2, 5)], ids=["alone", "batch"])
+@pytest.mark.thinned(2)
 def test_every_prefix_of_a_verified_block_can_be_committed(folder, expected, lengths):
     model = build(folder)
     output = pass_over_rows(model, joined(model, lengths), MAX_STEP_TOKENS, expected, verify=True)
@@ -195,6 +198,7 @@ def test_every_prefix_of_a_verified_block_can_be_committed(folder, expected, len
 
 
 @every_architecture
+@pytest.mark.thinned(3)
 def test_lookup_speculation_gives_the_plain_reply(name, tmp_path):
     tensors = {key: x for key, x in tiny.tensors_of(name).items() if not key.startswith("mtp.")}
     folder = tiny.write(tmp_path, tiny.ALL_CONFIGS[name], tensors)
@@ -208,6 +212,7 @@ def test_lookup_speculation_gives_the_plain_reply(name, tmp_path):
 
 
 @every_architecture
+@pytest.mark.thinned(2)
 def test_a_warm_prefix_cache_gives_the_cold_reply(folder):
     engine, cold, messages = spied(folder), spied(folder, speculate=False), [user("Hi")]
     first = chat_like_cold(engine, cold, messages)
@@ -228,6 +233,7 @@ def test_a_quantized_kv_cache_loses_less_with_more_bits(folder, expected):
 
 @every_architecture
 @pytest.mark.parametrize("kv_bits", [None, 8])
+@pytest.mark.thinned(3)
 def test_sessions_and_sequences_go_on_in_a_new_engine(folder, expected, tmp_path, kv_bits):
     old, new = (qn.load(folder, kv_bits=kv_bits) for _ in range(2))
     old.forward(TOKENS[:9], "a")
@@ -248,6 +254,7 @@ def test_sessions_and_sequences_go_on_in_a_new_engine(folder, expected, tmp_path
 
 @pytest.mark.parametrize("name", tiny.CONFIGS | tiny.PLAIN_CONFIGS)  # mlx-lm has no Qwen4.
 @pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.thinned(2)
 def test_a_conversion_has_the_same_logits_here_and_in_mlx_lm(folder, expected, tmp_path, bits):
     converted = qn.convert(folder, tmp_path / "out", bits)
     module, _ = load_model(converted)

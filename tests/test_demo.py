@@ -36,6 +36,7 @@ def test_it_says_that_it_is_a_toy(engine):
 
 
 @pytest.mark.parametrize("name", ["Ada", "Sam"])
+@pytest.mark.thinned(3)
 def test_it_recalls_an_earlier_turn(engine, name):
     assert name in converse(engine, f"My name is {name}.", "Hi", "What is my name?").text
 

@@ -160,6 +160,7 @@ def test_a_token_reads_only_the_experts_that_it_uses():
 
 
 @pytest.mark.usefixtures("known_bandwidth")
+@pytest.mark.lengthy
 def test_memory_rows_count_one_model_without_its_mtp_head(tiny_folder, tmp_path, capsys):
     """Each model is freed before the next is loaded, whichever runtime had it."""
     folders = [qn.convert(tiny_folder(x), tmp_path / x, None) for x in ("dense_text", "llama")]

@@ -58,6 +58,7 @@ def kl(lines):
     return float(re.search(r"KL of (\S+)", lines["mlx-lm"])[1])
 
 
+@pytest.mark.lengthy
 def test_a_sound_conversion_passes_with_one_model_in_memory_at_a_time(
     quantized, report, monkeypatch
 ):
@@ -97,7 +98,7 @@ def test_a_fault_in_our_graph_alone_shows_in_the_kl(quantized, report, monkeypat
 
 
 @pytest.mark.parametrize("change", [mx.ones_like, mx.zeros_like])
-@pytest.mark.thinned(2)
+@pytest.mark.lengthy
 def test_one_matrix_that_lost_its_scales_is_named(quantized, planted, report, change):
     lines = report(planted(quantized, r"model\.layers\.1\.linear_attn\.out_proj\.scales", change))
     assert lines["scales"].startswith("1 of")

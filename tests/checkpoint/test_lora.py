@@ -113,6 +113,7 @@ def some(module):
 
 @pytest.mark.parametrize("keep", [bool, some])
 @pytest.mark.parametrize("name", ["next", "dense", "llama", "qwen3"])
+@pytest.mark.thinned(2)
 def test_a_random_adapter_equals_its_merged_model(tiny_folder, tmp_path, name, keep):
     adapter, merged = random_adapter(name, tmp_path, keep)
     pieces = [tiny.TOKENS * 3, [9]]  # Enough for experts to be sorted, and too few.
@@ -304,6 +305,7 @@ def test_a_conversion_resumes_only_with_the_same_adapter(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["dense", "llama"])
+@pytest.mark.thinned(2)
 def test_calibration_sees_the_adapted_model(tiny_folder, tmp_path, name, monkeypatch):
     adapter, merged = random_adapter(name, tmp_path, bool)
     (text := tmp_path / "text").write_text("word " * 14)

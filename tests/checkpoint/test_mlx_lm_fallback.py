@@ -43,6 +43,7 @@ def case(request, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:The source is already quantized")
+@pytest.mark.thinned(3)
 def test_it_loads_converts_and_calibrates_through_mlx_lm(case, tmp_path):
     _, folder = case
     expected, engine = their_logits(folder), qn.load(folder)

@@ -329,7 +329,7 @@ def test_fused_fp8_experts_have_their_own_blocks(config, options):
         ("llama_biased", "awq"),
     ],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(6)
 def test_a_checkpoint_gives_the_logits_of_its_dense_equivalent(model, name, tmp_path):
     config, write, _ = CASES[name]
     plain = tiny.tensors_of(model)

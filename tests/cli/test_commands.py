@@ -19,6 +19,7 @@ def test_generate_prints_the_answer_alone_and_the_rest_on_standard_error(demo):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.thinned(3)
 def test_generate_reads_standard_input_and_prints_json(demo, encoding):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hé"}]
     expected = demo.chat(messages, thinking=False, max_tokens=3, seed=4)
@@ -53,13 +54,14 @@ def test_generate_reads_standard_input_and_prints_json(demo, encoding):
         (["convert", "demo", "out", "--bits", "4", "--no-quantize"], b"", "contradict"),
     ],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(6)
 def test_an_error_has_no_traceback(arguments, piped, words):
     code, out, err = cli(*arguments, piped=piped)
     assert (code, out) == (1, "")
     assert words in err and "Traceback" not in err
 
 
+@pytest.mark.lengthy
 def test_the_convert_script_and_a_piped_chat(tmp_path):
     script = [sys.executable, ROOT / "scripts" / "convert.py"]
     assert cli("demo", tmp_path / "out", "--bits", 6, command=script)[:2] == (0, "")

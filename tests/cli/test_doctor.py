@@ -58,6 +58,7 @@ def test_a_wrong_name_is_not_a_lack_of_memory(flag, tmp_path, capsys):
     assert code == 1 and "fits" not in out and "There is no folder" in error
 
 
+@pytest.mark.lengthy
 def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
     def refuse(launch):
         raise RuntimeError("Unable to build the library")

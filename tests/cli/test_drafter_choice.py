@@ -28,6 +28,7 @@ def drafter_of(model, may_ask=False, **flags):
         return engine.speculator and engine.speculator.draft_model.name
 
 
+@pytest.mark.lengthy
 def test_chat_offers_the_published_drafter_and_every_command_then_uses_it(
     known_model, mock_hub, monkeypatch, capsys
 ):

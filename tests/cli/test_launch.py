@@ -56,6 +56,7 @@ def launch(tmp_path):
     return run
 
 
+@pytest.mark.lengthy
 def test_each_agent_gets_the_address_the_model_and_the_context(server, launch):
     with serving(server.service, "org/qwen", api_key="secret") as url:
         claude, codex, opencode = reports = [
@@ -83,6 +84,7 @@ def test_it_starts_a_server_that_outlives_ctrl_c(launch):
     assert launch("0", "claude", "demo", "--", "interrupt")["health"] == {"status": "ok"}
 
 
+@pytest.mark.lengthy
 def test_it_refuses_demo_unasked_and_a_server_without_the_model(server, launch):
     assert "only if you name it" in launch(server.url, "codex")
     assert "Name one" in (error := launch("0", "codex")) and "Opening demo" not in error

@@ -157,6 +157,7 @@ def test_completion(photo):
     ]
 
 
+@pytest.mark.lengthy
 def test_generate(engine, folder, photo, tmp_path):
     other, video = saved(noise(20, 50), tmp_path / "b.jpg"), film(tmp_path / "a.mp4", range(4))
     message = vision.asking(vision.image(photo), vision.image(other), vision.video(video), "Hi")

@@ -92,8 +92,8 @@ def test_a_wrong_guess_changes_nothing(engine, ahead):
     assert_as_cold(engine, asked := [user("notes: none")], engine.chat(asked, **OPTIONS))
 
 
-@pytest.mark.thinned(2)
 @pytest.mark.parametrize("flag", ["--prefill-ahead", "--no-prefill-ahead"])
+@pytest.mark.lengthy
 def test_a_file_is_read_while_the_question_is_typed(terminal, tmp_path, flag):
     (tmp_path / "long").write_text("the red cat " * 200)
     chat = terminal("demo", "--prefill-chunk", 32, "--max-tokens", 1, flag)

@@ -202,6 +202,7 @@ BLOCKS = [
 
 
 @given(st.lists(st.sampled_from(BLOCKS), min_size=1, max_size=3), st.integers(5, 40))
+@pytest.mark.lengthy
 def test_streamed_markdown_ends_as_the_whole_would(blocks, step):
     text = "\n\n".join(blocks)
     whole = render_markdown(Console(width=40), text)
@@ -267,6 +268,7 @@ def test_ctrl_c_stops_a_reply_and_keeps_what_was_shown(terminal, tiny_folder):
     leave(chat)
 
 
+@pytest.mark.lengthy
 def test_a_long_prefill_has_a_bar_and_goes_on_after_ctrl_c(terminal, tmp_path):
     (tmp_path / "long").write_text("the red cat " * 300)
     chat = terminal("demo", "--prefill-chunk", 16, "--max-tokens", 1, "--no-prefill-ahead")
@@ -280,6 +282,7 @@ def test_a_long_prefill_has_a_bar_and_goes_on_after_ctrl_c(terminal, tmp_path):
     assert int(re.search(r"reused (\d+)/", type_in(chat, "/retry\r"))[1]) >= done
 
 
+@pytest.mark.lengthy
 def test_closing_the_terminal_saves_the_state_and_the_loading_flags(terminal):
     chat = terminal("demo", "--kv-bits", 8)
     type_in(chat, "My name is Sam.\r")

@@ -63,7 +63,7 @@ def check(scratch, count, cases, refusals=None, others=None):
     return found
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.lengthy
 def test_two_ranks_give_one_process_s_logits(tmp_path, tiny_folder, shallow_folder, qwen2_folder):
     cases = {
         "turns": {"model": shallow_folder, "script": "turns"},
@@ -104,6 +104,7 @@ def test_residual_streams_and_the_n_gram_table_can_be_split(tmp_path, tiny_folde
     check(tmp_path, 2, cases)
 
 
+@pytest.mark.lengthy
 def test_four_ranks_give_them_from_a_quarter_of_the_weights_each(tmp_path, tiny_folder, heavy):
     coarse = qn.convert(tiny_folder("next"), tmp_path / "coarse", bits=4, group_size=64)
     refusals = {
@@ -152,6 +153,7 @@ def test_generate_under_mlx_launch(demo):
 
 
 @pytest.mark.parametrize("ends", [True, pytest.param(False, marks=pytest.mark.lengthy)])
+@pytest.mark.lengthy
 def test_piped_input_is_used_or_refused(demo, tmp_path, ends):
     flags = ["generate", "demo", "Hi", "--split", "pipeline", "--json", "--max-tokens", "1"]
     with ranks.job(tmp_path, 2, *COMMAND, *flags, *GREEDY) as (leader, _):
@@ -190,6 +192,7 @@ def assert_failed(process, words="cannot go on with the others"):
     assert words in errors and "Traceback" not in errors
 
 
+@pytest.mark.lengthy
 def test_an_idle_server_rests_and_ends_when_a_rank_dies(tmp_path):
     serve = [*COMMAND, "serve", "demo", "--split", "pipeline", "--port", "0"]
     with ranks.job(tmp_path, 2, *serve) as every:

@@ -105,7 +105,7 @@ def mixtral_folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["next", "dense", "moe", "llama_biased", "qwen3", "llama"])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_inputs_are_those_of_the_rounded_model_in_mlx_lm(
     name, tiny_folder, calibrate, tmp_path, monkeypatch
 ):
@@ -228,6 +228,7 @@ def stop_at(step):
     return progress
 
 
+@pytest.mark.lengthy
 def test_an_interrupted_calibration_goes_on(tiny_folder, calibrate, tmp_path, monkeypatch):
     folder = tiny_folder("llama")
     expected, seen = calibrate(folder, "expected"), watch_calibration(monkeypatch)
@@ -265,7 +266,7 @@ def test_mlx_lms_graph_is_run_only_once(qwen2_folder, calibrate, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "dense_text", "qwen2"])
-@pytest.mark.thinned(3)
+@pytest.mark.lengthy
 def test_memory_does_not_grow_with_the_number_of_layers(
     name, tmp_path, tiny_folder, qwen2_folder, calibrate
 ):

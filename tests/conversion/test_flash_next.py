@@ -108,6 +108,7 @@ def test_unquantized_output_gives_transformers_logits(tiny_folder, tmp_path, nam
 
 
 @pytest.mark.parametrize("write", [mlx_vlm_pack, omlx_pack, mtplx_pack, pack_of_gains])
+@pytest.mark.thinned(2)
 def test_a_pack_loads_with_its_head_and_converts(tiny_folder, tmp_path, write):
     pack = write(original := tiny_folder("flash_next"), tmp_path / "pack")
     head = tmp_path / "head" if write is mlx_vlm_pack else None

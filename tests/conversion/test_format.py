@@ -40,6 +40,7 @@ def test_unquantized_output_gives_transformers_logits_here_and_in_mlx_lm(
         ("qwen3", 3, 64),
     ],
 )
+@pytest.mark.thinned(2)
 def test_mlx_lm_loads_our_conversion_with_the_same_logits(
     tiny_folder, tmp_path, name, bits, group_size
 ):
@@ -132,6 +133,7 @@ def test_quantizing_twice_warns(tiny_folder, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["next", "moe"])
+@pytest.mark.thinned(2)
 def test_small_blocks_and_shards_give_the_same_tensors(tiny_folder, tmp_path, monkeypatch, name):
     whole = qn.convert(tiny_folder(name), tmp_path / "whole")
     monkeypatch.setattr(writer, "SHARD_BYTES", 100_000)

@@ -24,7 +24,7 @@ from tests.support.terminal import cli
         ("qwen3", {"calibrate": "text"}),
     ],
 )
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(6)
 def test_every_kind_of_output_loads_in_mlx_lm(tiny_folder, tmp_path, name, options):
     if "calibrate" in options:
         (tmp_path / "text").write_text("A quick brown fox jumps over the lazy dog. " * 4)

@@ -27,6 +27,7 @@ def resumed_from(source, destination, **options):
 
 @pytest.mark.parametrize("blocks", [9, 40, 41, 42, 90])
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+@pytest.mark.thinned(2)
 def test_a_failed_conversion_looks_unfinished_and_resumes(tmp_path, monkeypatch, fault, blocks):
     expected = open_tensors(qn.convert("demo", tmp_path / "whole"))
     monkeypatch.setattr(writer, "BLOCK_ELEMENTS", 16384)

@@ -121,6 +121,7 @@ def test_snapshots_and_sessions_keep_the_drafters_cache(trained, plain, tmp_path
 
 
 @pytest.mark.parametrize("name", ["dflash2", "speculators"])
+@pytest.mark.thinned(2)
 def test_the_estimate_covers_the_drafters_weights_and_cache(tmp_path, name):
     folder = drafters.write(tmp_path, name)
 

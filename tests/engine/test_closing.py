@@ -53,6 +53,7 @@ def subject(request, tiny_folder, tmp_path):
     return load, IMAGE if name == "vision" else [user("Hi")]
 
 
+@pytest.mark.thinned(3)
 def test_close_frees_everything_while_the_engine_and_its_streams_are_held(subject, tmp_path):
     (load, asked), before, threads = subject, active_bytes(), {*threading.enumerate()}
     with load() as engine:
@@ -74,6 +75,7 @@ def test_close_frees_everything_while_the_engine_and_its_streams_are_held(subjec
     assert steps(engine) == 0 and "closed" in str(*items) and active_bytes() <= before
 
 
+@pytest.mark.thinned(3)
 def test_dropping_an_engine_frees_it_at_once_even_after_a_failed_request(subject, monkeypatch):
     (load, asked), before = subject, active_bytes()
     engine = load()
@@ -93,6 +95,7 @@ def test_dropping_an_engine_frees_it_at_once_even_after_a_failed_request(subject
 
 
 @pytest.mark.parametrize("name", ["shallow", "qwen2"])
+@pytest.mark.thinned(2)
 def test_a_reply_on_another_thread_ends_with_an_error(request, name):
     folder, before = request.getfixturevalue(f"{name}_folder"), active_bytes()
     engine, has_started, pieces = qn.load(folder), threading.Event(), []

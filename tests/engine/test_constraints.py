@@ -22,7 +22,7 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 
 @pytest.mark.parametrize("budget", [None, 2])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 1, "top_k": 3}])
-@pytest.mark.thinned(3)
+@pytest.mark.lengthy
 def test_a_schema_holds_under_speculation_and_in_a_batch(sampling, budget):
     fields = {"sum": {"type": "integer", "minimum": 0, "maximum": 999}, "ok": {"type": "boolean"}}
     schema = {"properties": fields, "required": [*fields], "additionalProperties": False}

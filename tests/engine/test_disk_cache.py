@@ -223,7 +223,7 @@ DAMAGES = {
 }
 
 
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_file_is_a_miss_and_is_written_again(start, cold, folder, filled, damage):
     engine, whole = start(), len(cold.chat_request(ASKED).prompt)

@@ -38,6 +38,7 @@ def simulate(policy, acceptance, cost, tokens=6000, seed=0, lone=1, most=5, grow
 @pytest.mark.parametrize(
     "cost", [lambda d: 1.1 + 0.1 * d, lambda d: 1.05 + 0.7 * d, lambda d: 2 + d]
 )
+@pytest.mark.thinned(2)
 def test_the_depth_comes_near_the_best_and_never_costs_much(acceptance, cost):
     best = max(sum(acceptance**n for n in range(d + 1)) / cost(d) for d in range(1, 6))
     assert simulate(DraftPolicy(), acceptance, cost) > max(0.97, 0.9 * best)

@@ -46,6 +46,7 @@ def test_an_id_carries_state_until_it_is_released(subject):
     assert engine.forward([1], sequence_id=0).offset == 1
 
 
+@pytest.mark.thinned(2)
 def test_every_chunk_size_equals_the_whole_prompt(subject):
     for size in range(1, 12):
         engine = qn.load(subject[0], prefill_chunk=size)

@@ -105,7 +105,7 @@ def next_states(engine, cache):
     return forward(engine.model, [7], cache)[0], drafted
 
 
-@pytest.mark.thinned(19)
+@pytest.mark.thinned(57)
 @pytest.mark.parametrize("seed", range(42))
 def test_replies_and_snapshots_are_those_of_plain_decoding(plain, tmp_path, monkeypatch, seed):
     chance = random.Random(seed)

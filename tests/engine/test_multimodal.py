@@ -28,6 +28,7 @@ def engine(tmp_path):
 
 @pytest.mark.parametrize("image_first", [True, False])
 @pytest.mark.parametrize("bytes_short", [0, 1])
+@pytest.mark.thinned(2)
 def test_admission_counts_the_tower_whichever_request_came_first(engine, image_first, bytes_short):
     image, text = engine.chat_request(ASKED, **OPTIONS), engine.text_request([1, 2], **OPTIONS)
     plan = engine.memory.with_tower(image.tower_bytes)

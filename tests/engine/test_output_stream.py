@@ -3,12 +3,15 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import mlx_qnext as qn
 from tests.support import (
     user,
 )
 
 
+@pytest.mark.lengthy
 def test_threads_share_the_engine_and_its_steps():
     engine, options = qn.load("demo", dtype="float32"), {"temperature": 0}
     asked = [[user(f"What is {n + 10} + {3 * n + 20}?")] for n in range(12)]

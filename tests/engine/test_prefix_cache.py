@@ -55,7 +55,7 @@ def cancel_at(position):
 
 @pytest.mark.parametrize("thinking", [True, False])
 @pytest.mark.parametrize("template", TEMPLATES)
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(15)
 def test_only_what_differs_is_read(tiny_folder, tmp_path, template, thinking):
     folder = shutil.copytree(tiny_folder("dense"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATES[template], encoding="utf-8")
@@ -83,6 +83,7 @@ def test_only_what_differs_is_read(tiny_folder, tmp_path, template, thinking):
 
 
 @pytest.mark.parametrize("preserved", [True, False])
+@pytest.mark.thinned(2)
 def test_a_reply_that_the_template_keeps_is_not_read_again(cold_demo, preserved):
     engine, messages = spied("demo", speculate=False), [user("My name is Ada.")]
     first = chat_like_cold(engine, cold_demo, messages, 40, preserve_thinking=preserved)
@@ -94,6 +95,7 @@ def test_a_reply_that_the_template_keeps_is_not_read_again(cold_demo, preserved)
 
 
 @pytest.mark.parametrize("speculate", [False, 3])
+@pytest.mark.thinned(2)
 def test_a_new_turn_and_a_retry_copy_no_keys_or_values(monkeypatch, speculate):
     engine, messages = qn.load("demo", speculate=speculate), []
     monkeypatch.setattr(KVCache, "_copy", lambda *_: pytest.fail("It was copied."))
@@ -107,7 +109,7 @@ def test_a_new_turn_and_a_retry_copy_no_keys_or_values(monkeypatch, speculate):
 
 
 @pytest.mark.parametrize("budget", range(700_000, 1_500_001, 200_000))
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_edits_and_new_chats_are_reused_whether_or_not_two_branches_fit(cold_demo, budget):
     engine = spied("demo", snapshot_memory=budget, speculate=False, prefill_chunk=4096)
     system = {"role": "system", "content": "the red cat " * 90}
@@ -159,6 +161,7 @@ def test_an_interrupt_inside_a_pass_leaves_the_snapshots_whole(tiny_folder, monk
     assert_close(engine.model.first_logits, tiny.reference("moe")["prefill"][-1])
 
 
+@pytest.mark.lengthy
 def test_snapshots_stay_spread_through_a_long_prompt():
     engine, prompt = qn.load("demo", prefill_chunk=4), random.Random(0).choices(range(900), k=400)
     engine.generate(prompt, max_tokens=1)
@@ -206,6 +209,7 @@ ACTIONS = ["turn", "turn", "edit", "undo", "cancel", "stop", "evict", "save", "l
     st.sampled_from([5, 2048]),
     st.booleans(),
 )
+@pytest.mark.lengthy
 def test_any_sequence_of_events_equals_cold_runs(
     cold_demo, tmp_path_factory, events, budget, chunk, thinking
 ):
@@ -277,7 +281,7 @@ def assert_totals_are_right(engine):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.thinned(6)
+@pytest.mark.lengthy
 def test_the_running_totals_equal_a_recount(shallow_folder, seed):
     """Prompts end just below 256 tokens, so replies grow the buffers that snapshots share."""
     chance, budget = random.Random(seed), [1_500_000, 10**8][seed % 2]

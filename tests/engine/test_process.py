@@ -33,6 +33,7 @@ CHILD = [sys.executable, "-m", "tests.support.compiled_child"]
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.thinned(2)
 def test_many_loads_add_no_stream_and_no_thread(shallow_folder, closes):
     def use():
         engine = qn.load(shallow_folder)
@@ -88,6 +89,7 @@ def needed(plan, context):
 
 
 @pytest.mark.parametrize("closes", [True, False])
+@pytest.mark.thinned(2)
 def test_engines_share_the_default_budget_until_one_goes(machine, load, closes):
     plan = load().memory
     weights = plan.footprint.weights

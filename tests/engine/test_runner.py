@@ -39,7 +39,7 @@ from tests.support.engines import (
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "dense", "llama", "moe"])
-@pytest.mark.thinned(2)
+@pytest.mark.thinned(4)
 def test_each_row_has_its_solo_logits(tiny_folder, llama_folder, name):
     engine = qn.load(llama_folder if name == "llama" else tiny_folder(name), prefill_chunk=16)
     prompts = [(tiny.TOKENS * 2)[n : n + length] for n, length in enumerate((1, 2, 3, 40, 3))]
@@ -57,6 +57,7 @@ def test_each_row_has_its_solo_logits(tiny_folder, llama_folder, name):
         assert_close(values(reply.logprobs), scores)
 
 
+@pytest.mark.lengthy
 def test_a_batch_neither_copies_keys_nor_grows_its_graph(shallow_folder, monkeypatch):
     engine, sizes = qn.load(shallow_folder), []
     for n in range(3):
@@ -107,6 +108,7 @@ def test_the_head_drafts_as_well_in_a_batch():
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe"])
 @pytest.mark.parametrize("kept", [1, 2, 3, 4, 9, 15, 16])
+@pytest.mark.thinned(2)
 def test_any_prefix_of_a_block_can_be_kept(tiny_folder, name, kept):
     model, expected = qn.load(tiny_folder(name)).model, tiny.reference(name)
     block = [*tiny.TOKENS[5 : 5 + kept], *[1] * (16 - kept)]
@@ -147,7 +149,7 @@ def assert_next_turn_is_right(engine, plain, request):
 
 @pytest.mark.parametrize("name", ["dense", "moe", "next_unusual", "llama"])
 @pytest.mark.parametrize("sampling", [SAMPLED, {"temperature": 0, "repetition_penalty": 1.5}])
-@pytest.mark.thinned(7)
+@pytest.mark.thinned(14)
 def test_a_batch_of_blocks_gives_the_plain_replies(
     tiny_folder, llama_folder, name, sampling, monkeypatch
 ):
@@ -185,7 +187,7 @@ def test_a_batch_of_blocks_gives_the_plain_replies(
 
 @pytest.mark.parametrize("drafter", ["own", "knowing"])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 1, "top_k": 3}])
-@pytest.mark.thinned(3)
+@pytest.mark.lengthy
 def test_grammars_stops_and_budgets_hold_inside_a_batch_of_blocks(drafter, sampling):
     engine, plain = spied("demo", speculate=4), qn.load("demo", dtype="float32", speculate=False)
     fields = {"sum": {"type": "integer", "minimum": 0, "maximum": 999}}
@@ -311,6 +313,7 @@ def test_snapshots_inside_a_pass_are_those_of_separate_passes(tiny_folder, lengt
     assert_close(model.logits(hidden_states)[0], expected["prefill"][4:])
 
 
+@pytest.mark.lengthy
 def test_snapshots_inside_a_pass_do_not_keep_all_of_its_hidden_states():
     engine, asked = qn.load("demo", dtype="float32"), [user("the red cat " * 150)]
     before = active_bytes()

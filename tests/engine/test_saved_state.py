@@ -39,6 +39,7 @@ def prefill(engine, folder):
     engine.save_sequence(Path(folder, "raw"), "a")
 
 
+@pytest.mark.lengthy
 def test_another_process_goes_on_bit_for_bit_with_no_prefill(tmp_path):
     model = vision.write(tmp_path / "model", "moe")
     command = [sys.executable, "-c", ELSEWHERE, model, tmp_path]
@@ -123,6 +124,7 @@ def arrays_of(cache):
         ("llama", {"speculate": 3}),
     ],
 )
+@pytest.mark.thinned(3)
 def test_format_2_brings_back_every_array(tiny_folder, llama_folder, tmp_path, name, options):
     folder = llama_folder if name == "llama" else tiny_folder(name)
     old, new = (qn.load(folder, **options) for _ in range(2))

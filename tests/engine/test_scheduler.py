@@ -23,7 +23,7 @@ from tests.support.engines import (
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.thinned(3)
+@pytest.mark.lengthy
 def test_state_is_released_exactly_once_under_churn(shallow_folder, seed, monkeypatch):
     """Four places, and memory that replies outgrow, for many requests that end in every way."""
     chance, cold = random.Random(seed), qn.load(shallow_folder, speculate=False)

@@ -39,7 +39,7 @@ def saved(tmp_path, demo):
 
 @pytest.mark.parametrize("options", [{}, {"thinking": False}, {"preserve_thinking": True}])
 @pytest.mark.parametrize("kv_bits", [None, 4])
-@pytest.mark.thinned(5)
+@pytest.mark.thinned(10)
 def test_a_new_engine_goes_on_as_the_old_one_would(tmp_path, options, kv_bits):
     old, new = (spied("demo", kv_bits=kv_bits, speculate=False) for _ in range(2))
     messages = talk(old, tmp_path / "deep" / "s", **options)
@@ -106,7 +106,7 @@ def flip(path, position):
         lambda state: (state.unlink(), state.mkdir()),
     ],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_damaged_state_is_never_used(saved, damage):
     (file, state, messages), engine = saved, qn.load("demo", dtype="float32")
     damage(state)
@@ -119,7 +119,7 @@ def test_damaged_state_is_never_used(saved, damage):
 @pytest.mark.parametrize(
     "change", ["one weight", "signs", "config", "bits", "dtype", "kv_bits", None]
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(9)
 def test_state_from_another_model_is_never_used(tiny_folder, tmp_path, change, recwarn):
     messages = talk(qn.load(tiny_folder("dense")), tmp_path / "s")
     folder = shutil.copytree(tiny_folder("dense"), tmp_path / "copy")
@@ -150,6 +150,7 @@ def test_damaged_messages_come_from_the_copy_beside_the_state(saved, demo):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.thinned(2)
 def test_an_edited_session_uses_only_the_state_that_still_holds(saved, encoding):
     file, engine = saved[0], spied("demo")
     file.write_text(file.read_text().replace("Ada", "Sam"), encoding=encoding, newline="\r\n")

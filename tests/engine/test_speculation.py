@@ -33,6 +33,7 @@ def engines(tiny_folder):
 
 @pytest.mark.parametrize("options", [{"temperature": 0, "repetition_penalty": 1.5}, SAMPLED])
 @pytest.mark.parametrize("right", range(5))
+@pytest.mark.thinned(3)
 def test_every_accepted_length_gives_the_plain_reply(engines, right, options, monkeypatch):
     expected = engines[1].generate(PROMPT, max_tokens=16, **options).tokens
     monkeypatch.setattr(KVCache, "_copy", lambda *_: pytest.fail("It was copied."))
@@ -44,7 +45,7 @@ def test_every_accepted_length_gives_the_plain_reply(engines, right, options, mo
 
 @pytest.mark.parametrize("ending", ["stop token", "stop string", "length", "cancel", "budget"])
 @pytest.mark.parametrize("position", range(1, 7))
-@pytest.mark.thinned(4)
+@pytest.mark.thinned(12)
 def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, position):
     engine, cold = spied("demo", speculate=4), spied("demo", speculate=False)
     messages = [user("Repeat: big red cat sat on blue mat")]
@@ -86,7 +87,7 @@ def test_an_ending_anywhere_in_a_block_leaves_the_next_turn_right(demo, ending, 
 
 @pytest.mark.parametrize("speculate", [1, 3, 15, True])
 @pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLED])
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(9)
 def test_the_demo_says_the_same_with_its_own_head(speculate, options):
     ours, plain = (qn.load("demo", dtype="float32", speculate=s) for s in (speculate, False))
     for text in ("What is 58 + 67?", "Replace cat with dog: the red cat sat on the mat"):
@@ -98,6 +99,7 @@ def test_the_demo_says_the_same_with_its_own_head(speculate, options):
         )
 
 
+@pytest.mark.lengthy
 def test_sampled_pairs_come_with_the_models_frequencies(shallow_folder):
     """The draft is right about half of the time, and the second token is under a penalty."""
     engine, allowed, runs = qn.load(shallow_folder, speculate=2), [10, 20, 30], 600

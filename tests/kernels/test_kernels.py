@@ -65,6 +65,7 @@ def test_kernel_passes_the_strict_compile(case, dtype):
 
 
 @pytest.mark.parametrize("name", ["next_unusual", "moe", "llama", "qwen3_yarn"])
+@pytest.mark.thinned(3)
 def test_a_model_on_the_kernels_agrees_with_transformers(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     logits, _ = run(model, every_kind_of_pass())
@@ -86,6 +87,7 @@ def test_flash_next_on_the_kernels_agrees_with_transformers(tiny_folder):
 @pytest.mark.parametrize(
     "name", ["next", "llama", pytest.param("flash_next", marks=pytest.mark.lengthy)]
 )
+@pytest.mark.lengthy
 def test_check_kernels_covers_every_variant_that_a_model_uses(tiny_folder, name):
     model = build(tiny_folder(name), RUNNER)
     model.check_kernels()

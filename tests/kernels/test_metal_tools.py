@@ -177,6 +177,7 @@ REFUSALS = {
 
 @needs_clang
 @pytest.mark.parametrize("fault", REFUSALS)
+@pytest.mark.thinned(2)
 def test_strict_rejects_a_planted_fault_and_accepts_its_twin(fault):
     good, bad, reason = REFUSALS[fault]
     check(good)

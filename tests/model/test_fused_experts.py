@@ -58,6 +58,7 @@ def in_numpy(block, x):
 
 
 @pytest.mark.parametrize(("winner", "launches"), [("fused", FUSED), ("mlx", GATHERED)])
+@pytest.mark.thinned(2)
 def test_every_row_count_is_right_and_needs_nothing_new_after_the_warm_up(
     winner, launches, monkeypatch
 ):

@@ -236,6 +236,7 @@ def test_a_block_drafter_reads_the_mean_of_the_streams(folder, tmp_path):
 
 
 @pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
+@pytest.mark.thinned(2)
 def test_a_batch_with_a_drafter_gets_the_plain_replies(folder, tmp_path, drafter):
     draft = drafters.write_for_tiny(tmp_path, drafter) if drafter != "mtp" else None
     drafting, plain = qn.load(folder, draft=draft, speculate=4), qn.load(folder, speculate=False)
@@ -253,6 +254,7 @@ def test_a_batch_with_a_drafter_gets_the_plain_replies(folder, tmp_path, drafter
         assert (drafter == "mtp") <= ours.usage.accepted_tokens < ours.usage.draft_tokens
 
 
+@pytest.mark.lengthy
 def test_a_new_engine_goes_on_from_the_prefix_cache_on_disk(folder, tmp_path):
     messages, cold = [user("What is it?")], spied(folder, speculate=False)
     with spied(folder, prompt_cache=tmp_path) as first:

@@ -70,6 +70,7 @@ def seen(engine, messages, chunk=2048):
 @pytest.mark.parametrize(
     ("name", "chunk"), [("dense", 1), ("dense", 7), ("moe", 2048), ("flash_next", 19)]
 )
+@pytest.mark.thinned(3)
 def test_we_see_what_transformers_sees(folders, tmp_path, name, chunk, case, encoded):
     expected = tiny.reference(f"{name}_vision")
     inputs, logits = seen(qn.load(folders[name]), vision.conversations(tmp_path)[case], chunk)

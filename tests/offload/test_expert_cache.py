@@ -104,6 +104,7 @@ def offloaded(folder, share=0.5, dtype="float32", **options):
         ("moe", {"bits": 3}, "float32"),
     ],
 )
+@pytest.mark.thinned(3)
 def test_logits_equal_the_resident_models(
     converted, name, options, dtype, memory_kind, monkeypatch
 ):
@@ -126,6 +127,7 @@ def test_types_convert_as_in_mlx(stored, dtype):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.thinned(2)
 def test_a_chosen_experts_slot_always_holds_it(converted, seed, memory_kind, monkeypatch):
     """Through evictions, sweeps, guesses and failed reads."""
     chance, files = random.Random(seed), experts_of(folder := converted())
@@ -169,7 +171,7 @@ def interrupted(work, line):
     return list(passed)
 
 
-@pytest.mark.thinned(2)
+@pytest.mark.lengthy
 def test_an_interrupt_at_any_line_leaves_every_slot_right(converted, memory_kind, monkeypatch):
     files, read = experts_of(folder := converted()), os.preadv
     cache = expert_cache.ExpertCache(files, files.least_bytes)
@@ -365,6 +367,7 @@ def test_it_offloads_by_itself_with_a_notice(converted, tiny_folder, monkeypatch
         qn.load(tiny_folder("next"), memory="200kB")
 
 
+@pytest.mark.lengthy
 def test_a_checkpoint_of_four_times_the_budget_stays_within_it():
     wide = {"num_hidden_layers": 16, "num_experts": 128, "num_experts_per_tok": 2}
     settings = shapes.SHAPES["Next-80B-A3B"] | SMALL | wide | {"moe_intermediate_size": 128}

@@ -71,6 +71,7 @@ def missing_keys(report, name):
     return set(recorded("reports")[name]) - probes.keys(report)
 
 
+@pytest.mark.lengthy
 def test_flags(tmp_path):
     before = recorded("flags")
     with ThreadPoolExecutor(2) as pool:
@@ -82,6 +83,7 @@ def test_version(tmp_path):
     assert run(tmp_path, "--version").stdout.split() == ["mlx-qnext", qn.__version__]
 
 
+@pytest.mark.lengthy
 def test_an_error_has_status_1_and_a_wrong_flag_2(tmp_path):
     assert not run(tmp_path, "generate", "./missing", "Hi", status=1).stdout
     assert not run(tmp_path, "generate", "--unknown", status=2).stdout

@@ -72,6 +72,7 @@ def test_sessions_go_on_from_their_state(engine_of, copy_of, name, kind):
 
 
 @pytest.mark.parametrize("saved", [key for key, entry in SESSIONS.items() if "drafted" in entry])
+@pytest.mark.thinned(3)
 def test_the_mtp_head_goes_on_from_its_state(engine_of, copy_of, saved):
     engine = engine_of(saved.rpartition("-")[0])
     assert probes.drafted_replies(engine, copy_of(saved)) == SESSIONS[saved]["drafted"]

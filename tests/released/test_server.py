@@ -23,6 +23,7 @@ def test_metrics(port):
     assert set(recorded("metrics")["series"]) <= set(probes.metrics(port))
 
 
+@pytest.mark.lengthy
 def test_only_health_needs_no_key(port):
     assert probes.fetch(port, "GET", "/health", headers={})[0] == 200
     assert probes.fetch(port, "GET", "/v1/models", headers={})[0] == 401

@@ -110,6 +110,7 @@ def places(node):
 @pytest.mark.parametrize(("route", "valid"), VALID, ids=[route for route, _ in VALID])
 @settings(max_examples=100, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
+@pytest.mark.thinned(3)
 def test_a_damaged_body_is_answered_or_refused(server, prompts, route, valid, data):
     damaged = json.loads(json.dumps(valid))
     for _ in range(data.draw(st.integers(1, 2))):

@@ -159,6 +159,7 @@ def test_other_models_give_way_to_a_prompt_that_needs_their_memory(names, monkey
         assert client.loaded() == ["a"]
 
 
+@pytest.mark.lengthy
 def test_an_idle_model_frees_its_memory_and_keeps_its_prompts_on_disk(capsys, caplog):
     def unloads():
         return [message for message in caplog.messages if message.startswith("Unloaded demo")]
@@ -203,6 +204,7 @@ def slow_to_load(start):
 
 
 @pytest.mark.parametrize("api", ["messages", "responses", "chat"])
+@pytest.mark.thinned(2)
 def test_a_stream_that_waits_for_its_model_is_kept_alive(api):
     engine = qn.load("demo", dtype="float32")
     with engine, slow_to_load(lambda _: Service(lambda: engine)) as (url, may_load):

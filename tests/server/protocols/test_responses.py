@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support import user
 from tests.support.server import (
     ANSWER,
@@ -34,6 +36,7 @@ def streamed(server, items, **options):
     return response
 
 
+@pytest.mark.lengthy
 def test_a_reply_has_its_reasoning_and_usage_streamed_or_not(server):
     first, second = respond(server, SUM), streamed(server, SUM)
     type(first).model_validate(first.to_dict())

@@ -170,7 +170,7 @@ def assert_valid(text, calls):
         ("llama", {"chat": False}),
     ],
 )
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_any_walk_gives_valid_json(name, options):
     for seed in range(20):
         text, calls = model(name).walk(seed, response_format=held_to(SCHEMA), **options)
@@ -181,7 +181,7 @@ def test_any_walk_gives_valid_json(name, options):
 
 @both_syntaxes
 @with_and_without_thinking
-@pytest.mark.thinned(3)
+@pytest.mark.thinned(6)
 def test_any_walk_gives_the_required_calls(name, thinking):
     counts, keys = set(), set()
     for seed in range(40):
@@ -205,6 +205,7 @@ def test_one_call_if_named_or_not_parallel(name):
 
 @both_syntaxes
 @with_and_without_thinking
+@pytest.mark.thinned(3)
 def test_tools_with_a_format_give_calls_or_json(name, thinking):
     called = set()
     for seed in range(25):

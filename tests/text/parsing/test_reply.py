@@ -212,6 +212,7 @@ def test_any_output_parses_the_same_however_it_is_split(fragments, thinking, sto
         ("", "`<tool_call>"),
     ],
 )
+@pytest.mark.thinned(2)
 def test_long_output_takes_linear_work(opening, unit):
     short, long = (work_to_parse(opening + unit * (size // len(unit))) for size in (600, 3_000))
     assert 3 * short < long < 6 * short
