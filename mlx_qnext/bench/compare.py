@@ -15,7 +15,6 @@ from mlx_qnext.bench.first_token import late_turn, picture_waits, startup_waits
 from mlx_qnext.bench.lending import lend_to_mlx_lm, lend_to_mlx_vlm
 from mlx_qnext.bench.long_context import quantized_kv
 from mlx_qnext.bench.measure import (
-    FIT,
     Figures,
     Ours,
     Runtime,
@@ -60,6 +59,10 @@ def compare(
     name: str, workload: Workload, bandwidth: float, time_startup: bool, watcher: Watcher
 ) -> dict[str, Any]:
     """`name` is one of SHAPES, or anything that `load` takes. `bandwidth` is in GB/s."""
+    if (workload.layers or workload.fit_layers) and name not in SHAPES:
+        raise QNextError(f"--layers cuts only a shape, and {name} is none. Leave it out.")
+    if workload.fit_layers:
+        workload = replace(workload, layers=_most_layers(SHAPES[name], workload))
     run = _Comparison(name, workload, bandwidth, watcher)
     shape, plan, (theirs, ours) = run.shape, run.plan, run.figures.values()
     is_resident = _can_run_resident(name, plan, workload)
@@ -107,13 +110,8 @@ def compare(
 class _Comparison:
     def __init__(self, name: str, workload: Workload, bandwidth: float, watcher: Watcher) -> None:
         self.shape = SHAPES.get(name)
-        if workload.layers:
-            if not self.shape:
-                raise QNextError(f"--layers cuts only a shape, and {name} is none. Leave it out.")
-            count = (
-                _most_layers(self.shape, workload) if workload.layers == FIT else workload.layers
-            )
-            self.shape = self.shape | {"num_hidden_layers": count}
+        if self.shape and workload.layers:
+            self.shape = self.shape | {"num_hidden_layers": workload.layers}
         try:
             self.source = random_source(self.shape) if self.shape else Source.find(name)
         except QNextError as error:
@@ -228,7 +226,7 @@ class _Comparison:
         if 2 * first > self.plan.memory.budget:
             raise QNextError(
                 "These rows hold the model twice, which does not fit this machine's memory. "
-                "Choose a smaller model, or cut a shape with --layers."
+                "Choose a smaller model, or cut a shape with --layers fit."
             )
         return int(self.plan.memory.budget - first)
 
@@ -293,7 +291,8 @@ def _describe(error: Exception) -> str:
 def _most_layers(shape: dict[str, Any], workload: Workload) -> int:
     """That fit in memory, in whole periods of the shape's layers, and at least one period."""
     period = shape["full_attention_interval"]
-    options = LoadOptions(memory=int(_FITTING_SHARE * machine_memory()))
+    is_held_twice = workload.against or any(x.startswith(("kv", "dflash")) for x in workload.groups)
+    options = LoadOptions(memory=int(_FITTING_SHARE * machine_memory() / (1 + bool(is_held_twice))))
 
     def is_too_many(count: int) -> bool:
         plan = open_model(random_source(shape | {"num_hidden_layers": count}), options)

@@ -28,7 +28,6 @@ Figures = dict[str, float]
 USUAL_GROUPS = ("decode", "long", "turns", "batch", "verify", "mtp")
 _BLOCK_GROUPS = ("dflash", "dflash-batch", "dflash-long")
 GROUPS = (*USUAL_GROUPS, "forward", "lookup", "serve", "kv", "disk", *_BLOCK_GROUPS)
-FIT = "fit"  # As many layers as fit in memory.
 
 _WORDS = ("the", "cat", "dog", "red", "big", "and", "on", "in", "is", "sun", "tree", "ran", "saw")
 _QUESTION_WORDS, _ANSWER_WORDS = 60, 240
@@ -52,7 +51,8 @@ class Workload:
     budgets: tuple[str, ...] = ()
     groups: tuple[str, ...] = USUAL_GROUPS
     clients: tuple[int, ...] = ()  # The numbers of streams through the server.
-    layers: int | str = 0  # What a shape is cut to: a count, or FIT.
+    layers: int = 0  # What a shape is cut to.
+    fit_layers: bool = False  # Cut it to as many as fit in memory instead.
     baseline: bool = True
     against: str | None = None  # The folder of an earlier release.
     draft: str | None = None  # A block drafter, or the name of its shape.

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,13 +11,13 @@ import mlx.core as mx
 
 from mlx_qnext.bench import measure
 from mlx_qnext.bench.measure import Figures, Ours, Workload, random_prompt, settled_memory
+from mlx_qnext.checkpoint.tensors import weight_files
 from mlx_qnext.engine.loading import build, plan_load
 from mlx_qnext.engine.memory import MemoryPlan
 from mlx_qnext.engine.options import LoadOptions
 from mlx_qnext.engine.prefill import caps_for, plan_prefill, run_plan
 from mlx_qnext.errors import QNextError
 from mlx_qnext.model.interface import LanguageModel
-from mlx_qnext.offload.expert_cache import ExpertCache
 
 _WINDOW = 64
 # Greedy text from random weights repeats itself, and would use the same experts for ever.
@@ -76,9 +76,11 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     if (cache := engine.experts) is None:
         raise QNextError(f"{budget} holds the whole model. Give a smaller --budget.")
     count = workload.runs * workload.generated
-    ways = {"decode_unaided": (False, False)}  # Whether to prefetch, and to drop the files.
+    files = weight_files(folder)
+    # Whether to prefetch, and the files to drop.
+    ways: dict[str, tuple[bool, list[Path]]] = {"decode_unaided": (False, [])}
     if hasattr(os, "posix_fadvise"):
-        ways |= {"cold_decode_unaided": (False, True), "cold_decode": (True, True)}
+        ways |= {"cold_decode_unaided": (False, files), "cold_decode": (True, files)}
     length = (1 + len(ways)) * workload.generated + count + 3
     if (needed := workload.prompt + length) > (limit := engine.context_limit):
         raise QNextError(
@@ -88,17 +90,18 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     prompt = random_prompt(workload.prompt, engine.model.vocab_size)
     list(runtime.tokens(prompt, 4, _VARIED))
     tokens = runtime.tokens(prompt, length, _VARIED)
-    figures = {"prefill": len(prompt) * _speed(tokens, 1, cache, False)}
+    figures = {"prefill": len(prompt) * _speed(tokens, 1)}
     list(islice(tokens, workload.generated))
     first = replace(cache.traffic)
-    figures["decode"] = _speed(tokens, count, cache, False)
+    figures["decode"] = _speed(tokens, count)
     last = replace(cache.traffic)
-    for name, (cache.prefetches, is_cold) in ways.items():
-        figures[name] = _speed(tokens, workload.generated, cache, is_cold)
+    for name, (prefetches, dropped) in ways.items():
+        cache.prefetches = prefetches
+        figures[name] = _speed(tokens, workload.generated, dropped)
     list(tokens)
     if "cold_decode" in ways:
         tokens = runtime.tokens(prompt, 1, _VARIED)
-        figures["cold_prefill"] = len(prompt) * _speed(tokens, 1, cache, True)
+        figures["cold_prefill"] = len(prompt) * _speed(tokens, 1, files)
         list(tokens)
     if guessed := last.guessed - first.guessed:
         figures["guessed_right"] = 100 * (last.guessed_right - first.guessed_right) / guessed
@@ -114,13 +117,14 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     }
 
 
-def _speed(tokens: Iterator[int], count: int, cache: ExpertCache, is_cold: bool) -> float:
+def _speed(tokens: Iterator[int], count: int, dropped: Iterable[Path] = ()) -> float:
     """Of the next `count` tokens, without the time that it takes to drop the files."""
     seconds = 0.0
     for _ in range(count):
-        for descriptor in cache.files.descriptors if is_cold else ():
-            os.fdatasync(descriptor)  # Pages that are not yet written would stay.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        for path in dropped:
+            with path.open("rb") as file:
+                os.fdatasync(file.fileno())  # Pages that are not yet written would stay.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         started = time.perf_counter()
         next(tokens)
         seconds += time.perf_counter() - started

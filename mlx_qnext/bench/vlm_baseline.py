@@ -11,6 +11,7 @@ from typing import Any
 from unittest.mock import patch
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from mlx_qnext.bench.shapes import random_tensors
 from mlx_qnext.checkpoint.config import read_config
@@ -50,7 +51,10 @@ def load_in_mlx_vlm(folder: Path, is_shape: bool) -> Any:
         mx.save_safetensors(str(folder / "model.safetensors"), {})  # It reads the header itself.
         tensors = random_tensors(read_config(folder))
         with patch.object(utils, "_load_safetensors", lambda _: tensors):
-            return utils.load_model(folder)
+            model = utils.load_model(folder, lazy=True)
+        for _, array in tree_flatten(model.parameters()):
+            mx.eval(array)  # Drawing many at once would hold all their temporaries.
+        return model
     try:
         return utils.load_model(folder)
     except (OSError, TypeError, ValueError) as error:

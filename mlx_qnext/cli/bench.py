@@ -10,7 +10,7 @@ import typer
 
 from mlx_qnext.bench.lending import LENT_TO_MLX_VLM
 from mlx_qnext.bench.machine import describe_machine
-from mlx_qnext.bench.measure import FIT, GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
+from mlx_qnext.bench.measure import GROUPS, USUAL_GROUPS, Figures, Workload, memory_bandwidth
 from mlx_qnext.bench.shapes import SHAPES
 from mlx_qnext.cli.terminal import note, write
 from mlx_qnext.engine.scheduler import LARGEST_BATCH
@@ -30,7 +30,7 @@ _ONLY_HELP = (
     f"Only these groups of rows, with commas between: {', '.join(GROUPS)}; or all, or none."
 )
 _DRAFT_HELP = "The drafter for the dflash groups. A shape has its own DFlash 2."
-_LAYERS_HELP = f"Cut a shape to this many layers, or with `{FIT}` to as many as fit in memory."
+_LAYERS_HELP = "Cut a shape to this many layers, or with `fit` to as many as fit in memory."
 _AGAINST_HELP = "Also take turns with the earlier release whose source is in this folder."
 
 
@@ -216,10 +216,12 @@ def bench(
     off |= dict.fromkeys(set(GROUPS) - plain, not drafting)
     groups = tuple(group for group in _groups(only) if not off.get(group))
     lengths = prompt, generated, long_prompt, longest_prompt, soak
+    count, fits = _layers(layers)
     workload = replace(
         Workload(*lengths, turns, runs, drafting, streams, picture, budgets, groups),
         clients=_clients(clients),
-        layers=_layers(layers),
+        layers=count,
+        fit_layers=fits,
         baseline=baseline,
         against=against,
         draft=draft,
@@ -252,11 +254,12 @@ def _groups(only: str | None) -> tuple[str, ...]:
     return tuple(x for x in GROUPS if {x, "all"} & {*names}) if names else USUAL_GROUPS
 
 
-def _layers(text: str | None) -> int | str:
+def _layers(text: str | None) -> tuple[int, bool]:
+    """The count or 0, and whether to take as many as fit."""
     word = "0" if text is None else text.strip().lower()
-    if word != FIT and not word.isdecimal():
-        raise QNextError(f"--layers takes a number of layers, or `{FIT}`.")
-    return word if word == FIT else int(word)
+    if word != "fit" and not word.isdecimal():
+        raise QNextError("--layers takes a number of layers, or `fit`.")
+    return (0, True) if word == "fit" else (int(word), False)
 
 
 def _clients(text: str) -> tuple[int, ...]:
@@ -289,7 +292,7 @@ def _label(template: str, workload: Workload) -> str:
 
 def _table(result: dict[str, Any], workload: Workload) -> str:
     title = result["model"] + (", random weights" if result["random_weights"] else "")
-    title += f", {result['layers']} layers" if workload.layers else ""
+    title += f", {result['layers']} layers" if workload.layers or workload.fit_layers else ""
     rows, theirs = [(title, result["baseline"], "mlx-qnext", "ratio")], result[result["baseline"]]
 
     def add(labels: dict[str, str], ours: dict[str, float], baseline: dict[str, float]) -> None:

@@ -87,10 +87,6 @@ class ExpertFiles:
     def nbytes(self) -> int:
         return sum(len(group) * layer_bytes(group) for group in self.groups)
 
-    @property
-    def descriptors(self) -> list[int]:
-        return [file.descriptor for file in self._files.values()]
-
     def _matrix(self, weights: Weights, name: str, dtype: mx.Dtype) -> Matrix:
         weight = weights[name]
         if weight.lora:

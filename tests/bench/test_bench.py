@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import shutil
 from itertools import takewhile
 from pathlib import Path
@@ -19,6 +20,7 @@ from mlx_qnext.bench.drafting import MTP_RATES, Scripted, Trial
 from mlx_qnext.bench.launches import count_launches
 from mlx_qnext.bench.long_context import with_random_context
 from mlx_qnext.bench.measure import GREEDY, Ours, Workload, settled_memory
+from mlx_qnext.bench.memory import under_budget
 from mlx_qnext.bench.serving import served_streams
 from mlx_qnext.bench.vlm_baseline import VlmBaseline, load_in_mlx_vlm
 from mlx_qnext.engine import process
@@ -143,6 +145,18 @@ def test_a_shape_is_cut_to_the_layers_that_fit(monkeypatch, capsys, share, layer
     monkeypatch.setattr("mlx_qnext.bench.compare.machine_memory", lambda: memory)
     (result,) = results(capsys, "--layers", "fit", "--only", "none", "--long-prompt", 0)
     assert result["layers"] == layers
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="macOS cannot drop a file's pages")
+def test_the_cold_rows_drop_the_ngram_tables_own_files_too(small_flash_next, monkeypatch):
+    dropped = set()
+    monkeypatch.setattr(os, "posix_fadvise", lambda file, *_: dropped.add(os.fstat(file).st_ino))
+    monkeypatch.setattr(shapes, "_SHARD_BYTES", 2**14)
+    with shapes.shape_folder(small_flash_next | {"num_hidden_layers": 4}) as folder:
+        whole = open_model(folder, LoadOptions()).memory
+        budget = int(whole.budget - whole.free(4096, 64)) - 1000
+        under_budget(folder, f"{budget}B", Workload(2, 1, 0, 0, 0, 0, 1, False))
+        assert dropped == {file.stat().st_ino for file in folder.glob("*.safetensors")}
 
 
 def test_views_and_finished_work_are_not_launches():
