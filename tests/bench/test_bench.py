@@ -77,6 +77,7 @@ def small_flash_next(monkeypatch):
     small |= {"ngram_vocab_size_base": 101, "split_ngram_parts": 4, "num_hidden_layers": 8}
     small |= {"indexer_budget": 8, "indexer_n_heads": 16, "indexer_head_dim": 32}
     monkeypatch.setitem(shapes.SHAPES, "Flash-Next", shape := shapes.SHAPES["Flash-Next"] | small)
+    monkeypatch.setitem(shapes._TOWER, "depth", 1)
     return shape
 
 
