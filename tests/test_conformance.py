@@ -147,13 +147,14 @@ def test_compiled_steps_agree_with_transformers_and_reuse_their_traces(
 ):
     model, operations = build(folder, compiles=True), []
     run_kernel, cache, calls = model.kernels.run, joined(model, lengths), []
-    model.kernels.run = lambda *arguments: operations.append(1) or run_kernel(*arguments)
+    model.kernels.run = lambda *call: operations.append(call[0].name) or run_kernel(*call)
     prefilled = set(model.stack.compiled_shapes)
     for _ in range(5):
         operations.clear()
         output = pass_over_rows(model, cache, count, expected, verify=count > 1)
         cache = output.cache or output.commit([count] * len(lengths))
-        calls.append(len(operations))
+        # Choosing blocks depends on the context's length, so it is never traced.
+        calls.append(sum(name not in ("block_scores", "select_blocks") for name in operations))
     assert model.stack.compiled_shapes - prefilled == {(len(lengths), count, count > 1)}
     # The first step runs as written, the second is traced, and the others only replay the traces.
     assert calls[0] == calls[1] > 0 and calls[2:] == [0, 0, 0]

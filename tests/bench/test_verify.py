@@ -90,8 +90,10 @@ def test_a_doubled_norm_offset_is_caught_though_both_graphs_agree(
 
 @pytest.mark.lengthy
 def test_a_fault_in_our_graph_alone_shows_in_the_kl(quantized, report, monkeypatch):
-    take = weights._take
-    monkeypatch.setattr(weights, "_take", lambda tensors, name, x, _: take(tensors, name, x, True))
+    take = weights.take_weight
+    monkeypatch.setattr(
+        weights, "take_weight", lambda tensors, name, x, _: take(tensors, name, x, True)
+    )
     lines = report(quantized)
     assert "offset was doubled" in lines["verdict"]
     assert kl(lines) > verify.MAX_KL and "ours predicts worse" in lines["verdict"]

@@ -127,11 +127,12 @@ def test_inputs_are_those_of_the_rounded_model_in_mlx_lm(
 
 @pytest.mark.parametrize("name", ["dense", "llama_biased"])
 @pytest.mark.thinned(2)
-def test_rounding_aims_at_the_unrounded_model(name, tiny_folder, calibrate, monkeypatch):
+def test_rounding_aims_at_the_unrounded_model(name, tiny_folder, calibrate, tmp_path, monkeypatch):
     folder, originals = tiny_folder(name), {}
     watch_calibration(monkeypatch, originals)
     calibrate(folder)
-    expected = inputs_in_mlx_lm(folder, windows_of(folder), monkeypatch)
+    unrounded = qn.convert(folder, tmp_path / "unrounded", bits=None)  # In mlx-lm's spelling.
+    expected = inputs_in_mlx_lm(unrounded, windows_of(folder), monkeypatch)
     for key in (key for key in expected if "layers." in key):
         rows = np.concatenate([rows for rows, _, _ in expected[key]])
         np.testing.assert_allclose(as_numpy(originals[key].rows), rows, atol=2e-3, err_msg=key)
