@@ -5,6 +5,8 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 
+from mlx_qnext.util.files import data_folder
+
 _RELEASE = re.compile(r"qwen3(\.\d+-\d+(\.\d+)?b(-a\d+b)?|\.8-flash-next|-coder-next)")
 # mlx-community's 4-bit conversion of each release.
 SHORT_NAMES = {
@@ -37,8 +39,7 @@ def release_of(name: str) -> str | None:
 
 def library_folder() -> Path:
     """Where `convert` writes when it is given no destination."""
-    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
-    return Path(data, "mlx-qnext", "models").absolute()
+    return (data_folder() / "models").absolute()
 
 
 def conversion_names() -> list[str]:

@@ -33,9 +33,8 @@ _DAMPING = 0.01
 class Feedback:
     order: mx.array  # [G, K]: the columns, from the least important to the most.
     panels: list[mx.array]  # L - I in that order: [G, K - start, _PANEL] from each diagonal square.
-    corners: list[
-        tuple[mx.array, mx.array]
-    ]  # Each square's inverse in L, and `trust / D` [G, P, 1].
+    # Each square's inverse in L, and `trust / D` [G, P, 1].
+    corners: list[tuple[mx.array, mx.array]]
 
     @classmethod
     def of(cls, products: mx.array, tokens: mx.array) -> "Feedback":

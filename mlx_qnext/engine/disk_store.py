@@ -26,7 +26,9 @@ MAX_FILES = 10_000  # Every request lists them.
 
 _SUBFOLDER = "prefixes-"  # The format's number follows it.
 _PARTIAL_SECONDS = 600  # The writer of an unfinished file that is this old has been killed.
-_OUR_NAME = re.compile(r"[0-9a-f]{16}-[1-9][0-9]*-[0-9a-f-]+\.(kv|state)|\.partial-\w+")
+_OUR_NAME = re.compile(
+    r"[0-9a-f]{16}-[1-9][0-9]*-[0-9a-f-]+\.(kv|state)|" + re.escape(PARTIAL_PREFIX) + r"\w+"
+)
 _TRIMMED_SHARE = 0.9  # Trimming goes below the limit, so that the next file needs none.
 _FREE_SHARE, _FREE_BYTES = 0.01, 2e9  # The lesser of these is left free on the disk.
 _SIZE_BYTES, _CHECKSUM_BYTES, _MAX_HEADER_BYTES = 4, 16, 2**22

@@ -62,17 +62,7 @@ class Reply:
     @property
     def message(self) -> Json:
         """The assistant's message in OpenAI's form, to append to the conversation."""
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {
-                    "name": call.name,
-                    "arguments": json.dumps(call.arguments, ensure_ascii=False),
-                },
-            }
-            for call in self.tool_calls
-        ]
+        calls = [*map(openai_call, self.tool_calls)]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         given = {name: value for name, value in optional.items() if value}
         return {"role": "assistant", "content": self.text, **given}
@@ -129,3 +119,8 @@ class Reply:
 class ForwardResult:
     logits: mx.array  # [vocab], float32, for the last position.
     offset: int  # The tokens now in the state.
+
+
+def openai_call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

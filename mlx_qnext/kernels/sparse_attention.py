@@ -97,8 +97,11 @@ class SparseAttention:
 
     @property
     def _usable(self) -> bool:
-        failed = SPARSE_PARTS.name in self._kernels.fallbacks
-        return self._checked and self._dense.usable and not failed
+        return self._checked and self._works
+
+    @property
+    def _works(self) -> bool:
+        return self._dense.usable and SPARSE_PARTS.name not in self._kernels.fallbacks
 
     @cached_property
     def _checked(self) -> bool:
@@ -117,7 +120,7 @@ class SparseAttention:
             lengths = [longest, tokens + 2][:rows]
             index = sample((rows, tokens, indexer.heads, indexer.dim), dtype, 2)
             chosen = self._choose(index, [keys] * rows, lengths, few)
-            if self._dense.usable and SPARSE_PARTS.name not in self._kernels.fallbacks:
+            if self._works:
                 queries = 2 * sample((rows, heads.query_heads, tokens, heads.dim), dtype, 3)
                 context = [buffer] * rows, lengths, rows, self._quant, chosen, indexer.block
                 self._kernels.run(SPARSE_PARTS, queries, *context)

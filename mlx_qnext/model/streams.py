@@ -18,18 +18,18 @@ class MixStreams:
     """Adds the last block's `update` to the streams, and returns the next block's input."""
 
     mixer: StreamMixer
-    count: int
 
     def stage(self) -> Stage:
         return Stage(self, warm_up=self.mixer.warm_up)
 
     def __call__(self, context: Context, update: mx.array) -> list[mx.array]:
+        count = self.mixer.weights.count
         if len(context.residual) == 2:
             before, gates = context.residual
             streams, x, *next_gates = self.mixer(before.flatten(2), update, gates)
         else:
-            streams, x, *next_gates = self.mixer(_as_streams(update, self.count).flatten(2))
-        context.residual = [mx.unflatten(streams, 2, (self.count, -1)), *next_gates]
+            streams, x, *next_gates = self.mixer(_as_streams(update, count).flatten(2))
+        context.residual = [mx.unflatten(streams, 2, (count, -1)), *next_gates]
         return [x]
 
     def read(self, streams: mx.array) -> mx.array:

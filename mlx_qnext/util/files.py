@@ -25,12 +25,21 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 def cache_folder() -> Path:
     """For files that only save time, and that can be deleted."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-qnext")
+    return _own_folder("XDG_CACHE_HOME", ".cache")
 
 
 def state_folder() -> Path:
     """For saved chats, the input history, logs, and the choices that the commands remember."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "mlx-qnext")
+    return _own_folder("XDG_STATE_HOME", ".local/state")
+
+
+def data_folder() -> Path:
+    """For what the user has made, and would miss."""
+    return _own_folder("XDG_DATA_HOME", ".local/share")
+
+
+def _own_folder(variable: str, in_home: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / in_home, "mlx-qnext")
 
 
 def flush_to_disk(path: Path) -> None:

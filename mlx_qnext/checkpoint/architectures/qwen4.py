@@ -210,7 +210,7 @@ def _mixer(builder: Builder, name: str) -> MixStreams:
     down, up = (builder.linear(f"{name}.input_mix_weight_{x}") for x in ("down", "up"))
     gain = builder.vector(f"{name}.hc_norm.weight")
     weights = MixerWeights(streams, gain, builder.config.norm_eps, down, up, inject)
-    return MixStreams(StreamMixer(builder.kernels, weights), streams)
+    return MixStreams(StreamMixer(builder.kernels, weights))
 
 
 def _ngram_tensors(config: NgramConfig) -> Table:

@@ -70,11 +70,11 @@ def dragged(text: str) -> tuple[list[Named], str]:
     """The images and videos whose full paths are in `text`, and `text` with only their names."""
     found = []
     for start, line in _possible_paths(text):
-        ends = (end.end() for end in _END.finditer(line))
-        if (end := next((x for x in ends if _existing(line[:x])), 0)) and (
-            path := typed_path(line[:end])
-        ).is_file():
-            found.append(Mention(path, start, start + end))
+        for end in _END.finditer(line):
+            if path := _existing(line[: end.end()]):
+                if path.is_file():
+                    found.append(Mention(path, start, start + end.end()))
+                break
     return [(kind_by_suffix(each.path), each.path) for each in found], with_names(text, found)
 
 

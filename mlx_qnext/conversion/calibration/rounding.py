@@ -36,7 +36,7 @@ class Inputs:
     def __init__(self, rows: Sequence[mx.array], pooled: int | None = None) -> None:
         self._rows, self._pooled, self.width = rows, pooled, rows[0].shape[1]
         self._tokens = mx.array([len(x) for x in rows], mx.float32)
-        squares = [_summed(x, lambda chunk: mx.square(chunk).sum(axis=0)) for x in rows]
+        squares = [_summed(lambda chunk: mx.square(chunk).sum(axis=0), x) for x in rows]
         self.importance = Moments(mx.stack(squares), self._tokens).mean()  # [G, K]
         evidence = self._tokens.sum() / pooled if pooled else self._tokens
         is_ample = evidence >= LEAST_TOKENS_PER_COLUMN * self.width
@@ -44,16 +44,13 @@ class Inputs:
 
     def drift(self, original: Original, weights: mx.array, start: int) -> mx.array:
         """weights [R, K], from row `start` on -> [K, R]: the inputs times what the output lacks."""
-        (rows,), matrix, total = self._rows, weights.astype(mx.float32).T, mx.array(0.0)
-        for first in range(0, len(rows), _CHUNK):
-            some = slice(first, first + _CHUNK)
-            ours = rows[some].astype(mx.float32)
-            lacking = (original.rows[some] - ours) @ matrix
-            if original.lead is not None:
-                lacking = lacking + original.lead[some, start : start + len(weights)]
-            total = total + ours.T @ lacking
-            mx.eval(total)
-        return total
+        (rows,), matrix = self._rows, weights.astype(mx.float32).T
+        leads = [] if original.lead is None else [original.lead[:, start : start + len(weights)]]
+
+        def term(ours: mx.array, theirs: mx.array, lead: mx.array | float = 0.0) -> mx.array:
+            return ours.T @ ((theirs - ours) @ matrix + lead)
+
+        return _summed(term, rows, original.rows, *leads)
 
     def feedback(self, some: slice) -> Feedback:
         if self._pooled or len(self._rows) == 1:
@@ -104,12 +101,17 @@ def _round_rows(
 
 
 def _products(rows: mx.array) -> mx.array:
-    return _summed(rows, lambda chunk: chunk.T @ chunk) if len(rows) else mx.eye(rows.shape[1])
+    return _summed(lambda chunk: chunk.T @ chunk, rows) if len(rows) else mx.eye(rows.shape[1])
 
 
-def _summed(rows: mx.array, term: Callable[[mx.array], mx.array]) -> mx.array:
-    total = term(rows[:_CHUNK].astype(mx.float32))
-    for start in range(_CHUNK, len(rows), _CHUNK):
-        total = total + term(rows[start : start + _CHUNK].astype(mx.float32))
+def _summed(term: Callable[..., mx.array], *rows: mx.array) -> mx.array:
+    """The sum of `term` over chunks of tokens, which it gets from each of `rows` in float32."""
+
+    def chunk(start: int) -> mx.array:
+        return term(*(x[start : start + _CHUNK].astype(mx.float32) for x in rows))
+
+    total = chunk(0)
+    for start in range(_CHUNK, len(rows[0]), _CHUNK):
+        total = total + chunk(start)
         mx.eval(total)
     return total

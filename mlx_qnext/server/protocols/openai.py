@@ -1,14 +1,13 @@
 """OpenAI's /v1/chat/completions and /v1/completions."""
 
 import codecs
-import json
 import sys
 import time
 from typing import Any
 
 from fastapi.sse import format_sse_event
 
-from mlx_qnext.engine.outputs import Logprob, Reply
+from mlx_qnext.engine.outputs import Logprob, Reply, openai_call
 from mlx_qnext.errors import QNextError
 from mlx_qnext.server import content
 from mlx_qnext.server.body import Fields, pick, present, unsupported
@@ -18,7 +17,6 @@ from mlx_qnext.server.prompts import RequestBuilder, Served
 from mlx_qnext.server.protocols.base import Body, Events, Translator, json_format, new_id, spelled
 from mlx_qnext.text.messages import Json
 from mlx_qnext.text.parsing.arguments import parse_literal
-from mlx_qnext.text.parsing.reply import ToolCall
 from mlx_qnext.text.parsing.syntax import END_THINK, THINK
 
 MAX_PROMPTS = 128
@@ -137,7 +135,7 @@ class Chat(_Choices):
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["tool_calls"] = [*map(_call, reply.tool_calls)]
+            message["tool_calls"] = [*map(openai_call, reply.tool_calls)]
         choices = [self._choice(reply, message=message)]
         return self._chunk(choices) | {"object": "chat.completion", "usage": _usage(replies)}
 
@@ -148,7 +146,9 @@ class Chat(_Choices):
         yield self._empty({"content": ""})
 
     def piece(self, index: int, piece: Reply) -> Events:
-        calls = [{"index": i, **_call(c)} for i, c in enumerate(piece.tool_calls, self._calls)]
+        calls = [
+            {"index": i, **openai_call(c)} for i, c in enumerate(piece.tool_calls, self._calls)
+        ]
         self._calls += len(calls)
         delta = {"reasoning_content": piece.reasoning, "content": piece.text, "tool_calls": calls}
         delta = {name: value for name, value in delta.items() if value}
@@ -300,11 +300,6 @@ def _past_call(call: Any) -> Json:
                 call.get("id"), function.get("name"), function.get("arguments")
             )
     return content.past_call(None, None, call)
-
-
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 def _usage(replies: list[Reply]) -> Json:
