@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlx_qnext.conversion.fitting import nearest_codes, pack
+from mlx_qnext.conversion.fitting import nearest_codes
 from mlx_qnext.kernels.backend import gpu_backend
 from mlx_qnext.kernels.matmul import QuantConfig
 
@@ -31,9 +31,11 @@ _DAMPING = 0.01
 
 @dataclass(frozen=True)
 class Feedback:
+    moments: mx.array  # [G, K, K]: H, shrunk, and divided by the mean of its diagonal.
+    trust: mx.array  # [G, 1, 1]: what that multiplied a correlation by. It is to multiply `g` too.
     order: mx.array  # [G, K]: the columns, from the least important to the most.
     panels: list[mx.array]  # L - I in that order: [G, K - start, _PANEL] from each diagonal square.
-    # Each square's inverse in L, and `trust / D` [G, P, 1].
+    # Each square's inverse in L, and D [G, P, 1].
     corners: list[tuple[mx.array, mx.array]]
 
     @classmethod
@@ -48,14 +50,14 @@ class Feedback:
         order, stack = mx.argsort(squares, axis=1), mx.arange(count)[:, None, None]
         mean = squares.mean(axis=1)[:, None, None]
         unit = mx.where(mean > 0, mean, 1)
-        trust = (_TRUST * tokens / (tokens + width))[:, None, None]
+        trust = (_TRUST * tokens / (tokens + width))[:, None, None] / unit
+        moments, columns = products * trust, mx.arange(width)
+        moments[:, columns, columns] = squares / unit[:, 0] + _DAMPING
         factors: list[mx.array] = []
         corners = []
         for start in range(0, width, _PANEL):
             size = min(_PANEL, width - start)
-            panel = products[stack, order[:, start:, None], order[:, None, start : start + size]]
-            is_diagonal = mx.eye(width - start, size) > 0
-            panel = mx.where(is_diagonal, panel / unit + _DAMPING, panel * (trust / unit))
+            panel = moments[stack, order[:, start:, None], order[:, None, start : start + size]]
             for earlier in factors:
                 below = earlier[:, start - width :]
                 panel = mx.addmm(panel, below, below[:, :size].swapaxes(1, 2), alpha=-1)
@@ -63,12 +65,12 @@ class Feedback:
             inverse = mx.linalg.tri_inv(corner, stream=mx.cpu)
             roots = corner.diagonal(axis1=1, axis2=2)[..., None]
             factors.append(panel @ inverse.swapaxes(1, 2))
-            corners.append((roots * inverse, trust / unit / mx.square(roots)))
+            corners.append((roots * inverse, mx.square(roots)))
             mx.eval(factors[-1], corners[-1])
         for n, factor in enumerate(factors):
             factors[n] = mx.tril(factor / factor.diagonal(axis1=1, axis2=2)[:, None], -1)
             mx.eval(factors[n])
-        return cls(order, factors, corners)
+        return cls(moments, trust, order, factors, corners)
 
     def round(
         self,
@@ -78,10 +80,10 @@ class Feedback:
         quant: QuantConfig,
         drift: mx.array | None = None,
     ) -> mx.array:
-        """weights [G, R, K], and each group's scale and bias -> packed codes, as `mx.quantize`'s.
+        """weights [G, R, K], and each group's scale and bias -> uint8 codes [G, R, K].
 
         The scales and biases are fixed beforehand, so the order need not keep a group together.
-        `drift` [G, K, R] is `g'`, which is trusted as far as the correlations are.
+        `drift` [G, K, R] is `g'`, times `trust`.
         """
         shifts = [] if drift is None else self._shifts(drift)
         count, height, width = weights.shape
@@ -110,16 +112,16 @@ class Feedback:
             errors = mx.concatenate([*reversed(found), errors], axis=1)
             mx.eval(errors)
         in_place = mx.concatenate(codes[::-1], axis=1)[stack, mx.argsort(self.order, axis=1)]
-        return pack(in_place.swapaxes(1, 2), quant["bits"]).reshape(count, height, -1)
+        return mx.contiguous(in_place.swapaxes(1, 2))
 
     def _shifts(self, drift: mx.array) -> list[mx.array]:
         """-> `u'` [G, P, R] for each panel, by forward substitution."""
         left, shifts = mx.take_along_axis(drift, self.order[..., None], axis=1), []
-        for panel, (inverse, weight) in zip(self.panels, self.corners, strict=True):
+        for panel, (inverse, pivots) in zip(self.panels, self.corners, strict=True):
             size = panel.shape[2]
             solved = inverse @ left[:, :size]
             left = left[:, size:] - panel[:, size:] @ solved
-            shifts.append(solved * weight)
+            shifts.append(solved / pivots)
             mx.eval(left, shifts[-1])
         return shifts
 

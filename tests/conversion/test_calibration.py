@@ -192,6 +192,7 @@ def test_what_has_seen_too_little_is_only_fitted(width, tokens, pooled, gets_fee
             np.square((decoded(x, FOUR_BITS) - as_numpy(weights[n])) @ unseen.T).sum() for x in both
         )
         assert ours < 0.95 * fitted if expected else ours == fitted
+        assert mx.array_equal(both[0][1], both[1][1]) != expected  # Only refining moves a scale.
 
 
 @pytest.mark.parametrize(

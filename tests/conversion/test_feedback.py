@@ -6,6 +6,7 @@ import pytest
 
 from mlx_qnext.conversion import feedback
 from mlx_qnext.conversion.feedback import Feedback
+from mlx_qnext.conversion.fitting import pack
 from tests.support import as_numpy
 from tests.support.converted import FOUR_BITS, correlated, decoded
 
@@ -32,8 +33,9 @@ def with_feedback(weights, inputs, quant, drift=None):
     _, scales, biases = plain = mx.quantize(weights, **quant)
     products = mx.array(np.array([x.T @ x for x in inputs]))
     found = Feedback.of(products, mx.array([float(len(x)) for x in inputs]))
-    packed = found.round(weights, scales, biases, quant, drift)
-    assert (packed.shape, packed.dtype) == (plain[0].shape, plain[0].dtype)
+    trusted = None if drift is None else drift * found.trust
+    codes = found.round(weights, scales, biases, quant, trusted)
+    packed = pack(codes, quant["bits"]).reshape(plain[0].shape)
     return decoded((packed, scales, biases), quant), plain
 
 

@@ -8,8 +8,9 @@ import mlx.core as mx
 
 from mlx_qnext.conversion.calibration.moments import Moments
 from mlx_qnext.conversion.feedback import Feedback
-from mlx_qnext.conversion.fitting import fit
+from mlx_qnext.conversion.fitting import fit, pack
 from mlx_qnext.conversion.plan import Entry
+from mlx_qnext.conversion.refining import Rounded, refine
 from mlx_qnext.conversion.writer import not_finite
 
 # With fewer tokens than either of these, error feedback has nothing to gain, and is left out.
@@ -90,14 +91,19 @@ def _round_rows(
         raise not_finite(entry)
     weights = rows.reshape(some.stop - some.start, -1, inputs.width)
     importance = mx.broadcast_to(inputs.importance[some, None], weights.shape).flatten(0, 1)
-    packed, scales, biases = fit(rows, importance, entry.quant, entry.dtype)
-    if (is_enough := inputs.is_enough[some]).any():
-        plain, *grid = (x.reshape(*weights.shape[:2], -1) for x in (packed, scales, biases))
-        drift = None if original is None else inputs.drift(original, rows, start)[None]
-        better = inputs.feedback(some).round(weights, grid[0], grid[1], entry.quant, drift)
-        packed = mx.where(is_enough[:, None, None], better, plain).flatten(0, 1)
-        mx.eval(packed)
-    return [packed, scales, biases]
+    fitted = fit(rows, importance, entry.quant, entry.dtype)
+    is_enough = inputs.is_enough[some, None, None]
+    if not is_enough.any():
+        return list(fitted)
+    plain = [x.reshape(*weights.shape[:2], -1) for x in fitted]
+    (_, scales, biases), bits, feedback = plain, entry.quant["bits"], inputs.feedback(some)
+    drift = None if original is None else inputs.drift(original, rows, start) * feedback.trust
+    rounded = Rounded(feedback.round(weights, scales, biases, entry.quant, drift), scales, biases)
+    codes, scales, biases = refine(weights, rounded, bits, feedback.moments, drift)
+    better = pack(codes, bits).reshape(plain[0].shape), scales, biases
+    outputs = [mx.where(is_enough, *x).flatten(0, 1) for x in zip(better, plain, strict=True)]
+    mx.eval(outputs)
+    return outputs
 
 
 def _products(rows: mx.array) -> mx.array:
