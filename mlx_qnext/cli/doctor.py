@@ -3,14 +3,13 @@
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
-import mlx.core as mx
 import typer
 
 from mlx_qnext.bench.launches import decode_launches
 from mlx_qnext.bench.machine import describe_machine
-from mlx_qnext.bench.shapes import SHAPES, random_source
+from mlx_qnext.bench.probes import probe, sparse_probe
 from mlx_qnext.bench.verify import verify
 from mlx_qnext.checkpoint.source import Source
 from mlx_qnext.cli.options import model_argument
@@ -25,33 +24,15 @@ from mlx_qnext.engine.loading import (
     fit_to_budget,
     open_model,
 )
-from mlx_qnext.engine.options import DTYPES, LoadOptions, Options
+from mlx_qnext.engine.options import DTYPES, LoadOptions
 from mlx_qnext.errors import QNextError
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
 from mlx_qnext.kernels.backend import gpu_backend
-from mlx_qnext.kernels.block_draft import DYNAMIC_CONV, SELECT_PATH, SLIDE_WINDOW
 from mlx_qnext.kernels.chip import Chip, this_chip
-from mlx_qnext.kernels.dispatch import KernelFallbackWarning, Kernels
-from mlx_qnext.kernels.matmul import FEW_ROW_MATMUL, SIMDGROUP_MATMUL, QuantConfig, Tiling, sample
-from mlx_qnext.kernels.moe import EXPERTS_DOWN, EXPERTS_GATE_UP, ExpertMatrices, Routing
+from mlx_qnext.kernels.dispatch import KernelFallbackWarning
 from mlx_qnext.model.model import Model
 from mlx_qnext.text.tokenizer import Tokenizer
 from mlx_qnext.util.numbers import size_text
-
-# A model with the heads and routing of a published one, but with small matrices.
-PROBE: dict[str, Any] = SHAPES["35B-A3B"] | {
-    "num_hidden_layers": 4,
-    "vocab_size": 256,
-    "hidden_size": 256,
-    "moe_intermediate_size": 32,
-    "quantization": None,
-}
-# Likewise, for the kernels of residual streams and sparse attention.
-SPARSE_PROBE: dict[str, Any] = SHAPES["Flash-Next"] | {
-    **{key: PROBE[key] for key in ("num_hidden_layers", "vocab_size", "hidden_size")},
-    **{"num_experts": 16, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
-    "ple_layer_ids": [],
-}
 
 
 def doctor(
@@ -74,7 +55,10 @@ def doctor(
         warnings.simplefilter("ignore", KernelFallbackWarning)  # They are reported in full below.
         if gpu_backend() is None:
             _line("kernels", "none checked: without a GPU their references run, slowly")
-        checks = [probe(x) for x in DTYPES if gpu_backend() for probe in (_probe, _probe_sparse)]
+        checks = []
+        for name in DTYPES if gpu_backend() else ():
+            checks.append(_report_kernels(name, probe(name)))
+            checks.append(_report_kernels("  Flash-Next", sparse_probe(name)))
         if model is not None:
             checks += _check_model(Source.find(model), options, verifies)
     if chip.backend != "cpu":
@@ -93,53 +77,6 @@ def _report_tuning(file: Path) -> None:
     _line("tuning", f"{file} has {len(findings)} choices. Delete it to have them timed again.")
     for job, winner in sorted(findings.items()):
         _line("", f"{job}: {winner}")
-
-
-def _probe(dtype: str) -> bool:
-    """Check Qwen3.5's kernels in this type."""
-    plan = open_model(random_source(PROBE), LoadOptions(dtype=dtype, speculate=False))
-    runner = build(plan).runner
-    model = cast(Model, runner.model)
-    runner.sampler.warm_up([Options(temperature=1, top_k=20, presence_penalty=1.5)], model.dtype)
-    _run_quantized_kernels(model.kernels, model.dtype)
-    _run_drafter_kernels(model.kernels, model.dtype)
-    return _report_kernels(dtype, model)
-
-
-def _probe_sparse(dtype: str) -> bool:
-    plan = open_model(random_source(SPARSE_PROBE), LoadOptions(dtype=dtype, speculate=False))
-    return _report_kernels("  Flash-Next", cast(Model, build(plan).runner.model))
-
-
-def _run_quantized_kernels(kernels: Kernels, dtype: mx.Dtype) -> None:
-    """PROBE is not quantized, so it does not reach these."""
-    x = sample((36, 512), dtype)
-    matrix = mx.quantize(x[4:], **(quant := QuantConfig(bits=4, group_size=64, mode="affine")))
-    for rows in (1, 4):
-        kernels.run(FEW_ROW_MATMUL, x[:rows], matrix, quant)
-    if x.itemsize == 2:
-        kernels.run(SIMDGROUP_MATMUL, x[:12], matrix, quant, Tiling(2, 4, 4, 1))
-    gate_up, down = (
-        ExpertMatrices(routed, quant, [array[0] for array in routed], quant)
-        for shape in ((4, 128, 512), (4, 512, 64))
-        for routed in [mx.quantize(sample(shape, dtype) / 16, **quant)]
-    )
-    routing = Routing(experts=4, top=2, normalize=True)
-    activated, chosen, weights = kernels.run(EXPERTS_GATE_UP, x[:4], x[4:8], routing, gate_up)
-    kernels.run(EXPERTS_DOWN, activated, chosen, weights, down)
-
-
-def _run_drafter_kernels(kernels: Kernels, dtype: mx.Dtype) -> None:
-    keys, values, fresh, block = (
-        sample((1, heads, length, 128), dtype, seed)
-        for seed, (heads, length) in enumerate([(1, 24), (1, 24), (2, 8), (2, 8)])
-    )
-    kernels.run(SLIDE_WINDOW, keys, values, fresh, mx.array([3]), block)
-    x, base = sample((1, 8, 128), dtype), sample((2, 2, 128), mx.float32)
-    kernels.run(DYNAMIC_CONV, x, sample((1, 8, 32), dtype), base, 0)
-    candidates, scores = mx.arange(32).reshape(1, 8, 4), sample((1, 8, 4), mx.float32)
-    codebooks = (sample((32, 128), dtype, seed) for seed in (1, 2))
-    kernels.run(SELECT_PATH, mx.array([0]), candidates, scores, x, *codebooks)
 
 
 def _check_model(source: Source, options: LoadOptions, verifies: bool) -> list[bool]:

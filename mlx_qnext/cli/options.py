@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from mlx_qnext.checkpoint.hub import DEMO_FOLDER, DEMO_NOTICE, locate
-from mlx_qnext.cli.choose import missing_mtp, with_chosen_drafter
+from mlx_qnext.cli.choose_drafter import missing_mtp, with_chosen_drafter
 from mlx_qnext.cli.help import complete_model
 from mlx_qnext.cli.terminal import note
 from mlx_qnext.cluster.link import Link

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+import typer
+
 from mlx_qnext.engine.outputs import Reply
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -29,6 +31,10 @@ def write(stream: TextIO, text: str, dim: bool = False) -> None:
 
 def note(text: str, dim: bool = False) -> None:
     write(sys.stderr, f"{text}\n", dim)
+
+
+def agrees(question: str) -> bool:
+    return typer.confirm(question, default=True, err=True)
 
 
 def show_reply(pieces: Iterable[Reply], seen: list[Reply], thinking: bool = True) -> None:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import mlx_qnext as qn
+from mlx_qnext.bench import probes
 from mlx_qnext.cli import doctor
 from mlx_qnext.engine import loading, process
 from mlx_qnext.kernels.autotune import Autotuner, tuning_file
@@ -64,9 +65,9 @@ def test_it_names_each_kernel_that_fails(tiny_folder, capsys, monkeypatch):
         raise RuntimeError("Unable to build the library")
 
     small = {"hidden_size": 64, "num_experts": 32, "shared_expert_intermediate_size": 32}
-    monkeypatch.setattr(doctor, "PROBE", doctor.PROBE | small)
+    monkeypatch.setattr(probes, "PROBE", probes.PROBE | small)
     small |= {"linear_num_value_heads": 16}
-    monkeypatch.setattr(doctor, "SPARSE_PROBE", doctor.SPARSE_PROBE | small)
+    monkeypatch.setattr(probes, "SPARSE_PROBE", probes.SPARSE_PROBE | small)
     monkeypatch.setattr(doctor, "DTYPES", ["bfloat16"])
     monkeypatch.setattr(doctor, "gpu_backend", lambda: "metal")
     monkeypatch.setattr(loading, "make_kernels", lambda _: Kernels(refuse))

@@ -11,7 +11,7 @@ import pytest
 import mlx_qnext as qn
 from mlx_qnext.checkpoint import hub
 from mlx_qnext.checkpoint.mtp import published_mtp
-from mlx_qnext.cli import choose
+from mlx_qnext.cli import choose_drafter
 from mlx_qnext.cli.options import LoadFlags
 from mlx_qnext.engine.sampler import Sampler, Samples
 from mlx_qnext.kernels.dispatch import Kernels
@@ -194,7 +194,7 @@ def test_chat_offers_the_published_head_once(
     monkeypatch.setattr(hub, "download_size", lambda _: 10**8)
     monkeypatch.setattr(hub, "download", lambda asked, _: hub_cache(str(asked), head))
     monkeypatch.setattr(sys, "stdin", Terminal(f"{reply}\n"))
-    assert choose.missing_mtp(str(headless), may_ask=False) is None
+    assert choose_drafter.missing_mtp(str(headless), may_ask=False) is None
     engines = [LoadFlags(draft="off").load(str(headless), may_ask=True) for _ in range(2)]
     said = capsys.readouterr().err
     assert said.count(f"Fetch {name}") == 1 and ("without an MTP head" in said) == (reply == "n")
