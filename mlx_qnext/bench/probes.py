@@ -5,10 +5,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_qnext.bench.shapes import SHAPES, random_source
-from mlx_qnext.engine.loading import (
-    build,
-    open_model,
-)
+from mlx_qnext.engine.loading import build, open_model
 from mlx_qnext.engine.options import LoadOptions, Options
 from mlx_qnext.engine.runner import ModelRunner
 from mlx_qnext.kernels.block_draft import DYNAMIC_CONV, SELECT_PATH, SLIDE_WINDOW

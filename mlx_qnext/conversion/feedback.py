@@ -32,7 +32,7 @@ _DAMPING = 0.01
 @dataclass(frozen=True)
 class Feedback:
     moments: mx.array  # [G, K, K]: H, shrunk, and divided by the mean of its diagonal.
-    trust: mx.array  # [G, 1, 1]: what that multiplied a correlation by. It is to multiply `g` too.
+    trust: mx.array  # [G, 1, 1]: the factor on its off-diagonal entries. Callers scale `g` by it.
     order: mx.array  # [G, K]: the columns, from the least important to the most.
     panels: list[mx.array]  # L - I in that order: [G, K - start, _PANEL] from each diagonal square.
     # Each square's inverse in L, and D [G, P, 1].

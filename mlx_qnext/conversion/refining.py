@@ -2,7 +2,7 @@
 
 Error feedback never returns to a column, and its scales and biases suit the codes that plain
 rounding would give. Here each group in turn changes its worst codes and refits its scale and bias,
-while the others stay as they are. The cost is that of `feedback.py`, and no step raises it.
+while the others stay as they are. It minimizes the same output error as `feedback.py`.
 
 Every array has a leading axis for a stack of G matrices, each with R rows and groups of N columns.
 """
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_qnext.conversion.fitting import nearest_codes
+from mlx_qnext.kernels.backend import gpu_backend
 
 # On text that calibration had not seen, more of either lowered the error by under 1%.
 _SWEEPS, _MOVES = 3, 2
@@ -33,7 +34,8 @@ class Rounded(NamedTuple):
 def refine(
     weights: mx.array, rounded: Rounded, bits: int, moments: mx.array, drift: mx.array | None
 ) -> Rounded:
-    """weights [G, R, K], with H as `moments` [G or 1, K, K] and `g'` as `drift` [G, K, R]."""
+    """weights [G, R, K], with `moments` [G or 1, K, K] and `drift` [G, K, R] as in `Feedback`."""
+    improve = _fused_improve if gpu_backend() else _improve
     count = rounded.scales.shape[-1]
     size = weights.shape[-1] // count
     groups = [Rounded(*x) for x in zip(*(mx.split(x, count, -1) for x in rounded), strict=True)]
@@ -41,22 +43,30 @@ def refine(
     for _ in range(_SWEEPS):
         for n, group in enumerate(groups):
             span = slice(n * size, (n + 1) * size)
-            # Half the rate at which the cost falls as each of the group's values rises.
+            # Half the rate at which the error falls as each of the group's values rises.
             pull = errors @ moments[:, span].swapaxes(1, 2)
             pull = pull if drift is None else pull + drift[:, span].swapaxes(1, 2)
             mx.eval(pull)  # Nothing then holds `errors`, so it is updated in place.
-            own = moments[:, span, span]
-            for _ in range(_MOVES):
-                group, pull = _move_one_code(group, pull, own, 2**bits - 1)
-            groups[n] = _refit(group, pull, own)
+            groups[n] = Rounded(*improve(list(group), pull, moments[:, span, span], 2**bits - 1))
             errors[..., span] = weights[..., span] - groups[n].decoded()
     return Rounded(*(mx.concatenate(list(x), axis=-1) for x in zip(*groups, strict=True)))
+
+
+def _improve(parts: list[mx.array], pull: mx.array, moments: mx.array, top: int) -> list[mx.array]:
+    """One group's codes, scales and biases, with its pull [G, R, N] and moments [G, N, N]."""
+    group = Rounded(*parts)
+    for _ in range(_MOVES):
+        group, pull = _move_one_code(group, pull, moments, top)
+    return list(_refit(group, pull, moments))
+
+
+_fused_improve = mx.compile(_improve)
 
 
 def _move_one_code(
     group: Rounded, pull: mx.array, moments: mx.array, top: int
 ) -> tuple[Rounded, mx.array]:
-    """Changes the code of each row that gains most. pull [G, R, N] and moments [G, N, N]."""
+    """In each row, changes the one code that gains most."""
     squares = moments.diagonal(axis1=1, axis2=2)[:, None]
     values = group.decoded()
     best = nearest_codes(values + pull / squares, group.scales, group.biases, top)

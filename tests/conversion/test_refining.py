@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_qnext.conversion import refining
 from mlx_qnext.conversion.feedback import Feedback
 from mlx_qnext.conversion.fitting import fit
 from mlx_qnext.conversion.refining import Rounded, refine
@@ -96,3 +97,16 @@ def test_it_improves_on_error_feedback_for_inputs_that_it_has_not_seen():
         for x in (start, refine(weights, start, 4, found.moments, None))
     )
     assert after < 0.97 * before
+
+
+@pytest.mark.lengthy
+def test_the_fused_step_gives_the_same_result(monkeypatch):
+    random = np.random.RandomState(0)
+    weights, inputs = mx.array(random.randn(2, 20, 128), mx.bfloat16), correlated(random, 300, 128)
+    moments = Feedback.of(mx.array(inputs.T @ inputs)[None], mx.array([300.0])).moments
+    problem = weights, plainly_rounded(weights, 4, 64), 4, moments, None
+    expected, calls, fused = refine(*problem), [], refining._fused_improve
+    monkeypatch.setattr(refining, "gpu_backend", lambda: "metal")
+    monkeypatch.setattr(refining, "_fused_improve", lambda *x: calls.append(1) or fused(*x))
+    same = values(*floats(refine(*problem))) == values(*floats(expected))
+    assert same.all(axis=-1).mean() >= 0.9 and len(calls) == 6

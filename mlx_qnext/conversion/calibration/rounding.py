@@ -13,7 +13,7 @@ from mlx_qnext.conversion.plan import Entry
 from mlx_qnext.conversion.refining import Rounded, refine
 from mlx_qnext.conversion.writer import not_finite
 
-# With fewer tokens than either of these, error feedback has nothing to gain, and is left out.
+# With fewer tokens than either of these, error feedback and refining have nothing to gain.
 LEAST_TOKENS, LEAST_TOKENS_PER_COLUMN = 64, 1 / 4
 # Weights at a time. Each piece repeats the column loop's launches, and this holds the 27B's widest.
 _PIECE = 3 * 2**25
