@@ -133,8 +133,9 @@ def test_rounding_aims_at_the_unrounded_model(name, tiny_folder, calibrate, tmp_
     calibrate(folder)
     unrounded = qn.convert(folder, tmp_path / "unrounded", bits=None)  # In mlx-lm's spelling.
     expected = inputs_in_mlx_lm(unrounded, windows_of(folder), monkeypatch)
-    for key in (key for key in expected if "layers." in key):
-        rows = np.concatenate([rows for rows, _, _ in expected[key]])
+    assert any("layers." not in key for key in expected)  # The LM head.
+    for key, calls in expected.items():
+        rows = np.concatenate([rows for rows, _, _ in calls])
         np.testing.assert_allclose(as_numpy(originals[key].rows), rows, atol=2e-3, err_msg=key)
 
 

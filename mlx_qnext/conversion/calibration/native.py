@@ -60,10 +60,11 @@ class LayerRounder:
         checkpoint, config = self._checkpoint, self._checkpoint.config
         builder = _RoundingBuilder(checkpoint, self._kernels, self._targets)
         if index == len(config.layers):
-            ours = hidden[len(hidden) // 2 :] if _runs_twice(config) else hidden
-            hidden = builder.run([], checkpoint.architecture.build_final(builder), ours)
+            hidden = builder.run([], checkpoint.architecture.build_final(builder), hidden)
             if head := self._targets.get(EMBEDDING if config.tied_embeddings else LM_HEAD):
-                builder.rounded(head, hidden, lambda: Inputs([hidden.flatten(0, 1)]))
+                *theirs, ours = mx.split(hidden.flatten(0, 1), 2 if _runs_twice(config) else 1)
+                original = Original(theirs[0], None) if theirs else None
+                builder.rounded(head, hidden, lambda: Inputs([ours]), original)
             return builder.results, hidden
         if self._kernels.runner and config.layers[index] not in self._rehearsed:
             self._rehearse(index, hidden[:1, :_REHEARSAL_TOKENS])
