@@ -35,7 +35,9 @@ def with_feedback(weights, inputs, quant, drift=None):
     found = Feedback.of(products, mx.array([float(len(x)) for x in inputs]))
     trusted = None if drift is None else drift * found.trust
     codes = found.round(weights, scales, biases, quant, trusted)
-    packed = pack(codes, quant["bits"]).reshape(plain[0].shape)
+    assert (codes.shape, codes.dtype) == (weights.shape, mx.uint8)
+    packed = pack(codes, quant["bits"]).reshape(*weights.shape[:2], -1)
+    assert (packed.shape, packed.dtype) == (plain[0].shape, plain[0].dtype)
     return decoded((packed, scales, biases), quant), plain
 
 
