@@ -62,8 +62,10 @@ class LayerRounder:
         if index == len(config.layers):
             hidden = builder.run([], checkpoint.architecture.build_final(builder), hidden)
             if head := self._targets.get(EMBEDDING if config.tied_embeddings else LM_HEAD):
-                *theirs, ours = mx.split(hidden.flatten(0, 1), 2 if _runs_twice(config) else 1)
-                original = Original(theirs[0], None) if theirs else None
+                ours, original = hidden.flatten(0, 1), None
+                if _runs_twice(config):
+                    theirs, ours = mx.split(ours, 2)
+                    original = Original(theirs, None)
                 builder.rounded(head, hidden, lambda: Inputs([ours]), original)
             return builder.results, hidden
         if self._kernels.runner and config.layers[index] not in self._rehearsed:
