@@ -58,7 +58,7 @@ class MtpDrafter(ModelDrafter):
     """Drafts from the head's shortlist, but only while that covers the text's language."""
 
     def __init__(self, head: MtpHead, prompt: Sequence[int]) -> None:
-        self._heads = (head, head.without_shortlist())
+        self._heads = (head, head.without_shortlist)
         self._unlisted: deque[bool] = deque([False], maxlen=_RECENT)
         super().__init__(head)
         for token in prompt[-_RECENT:]:

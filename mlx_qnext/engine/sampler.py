@@ -167,7 +167,7 @@ class Sampler:
             for _ in range(2):  # The first call checks the kernels.
                 mx.eval(self(batch, logits, inputs).arrays)
                 if perturb := self.perturb(batch, inputs[:, 0], tokens):
-                    mx.eval(perturb(inputs[..., None], 0))
+                    mx.eval(perturb.offsets)
 
 
 def logprobs_of(
@@ -228,14 +228,11 @@ class _Perturb:
     tokens: mx.array  # [B, 1]
     length: int
 
-    def __call__(self, candidates: mx.array, first: int) -> mx.array:
-        return _take(self.offsets[:, first : first + candidates.shape[1]], candidates)
-
     def sample(self, logits: mx.array, drafts: Sequence[mx.array]) -> mx.array:
         inputs = mx.concatenate([self.tokens, *drafts], axis=1)
         return self.run(self.plan, self.rows, logits, inputs).tokens
 
-    @cached_property
+    @property
     def offsets(self) -> mx.array:
         steps, table = (self.plan.penalizes, self.plan.draws), _table(self.rows, 1)
         return self.make_offsets((steps, len(table)), table, self.tokens, self.length, *steps)
@@ -308,14 +305,10 @@ def _logprobs(kernels: Kernels, logits: mx.array, tokens: mx.array, top: int) ->
         best = top_tokens(kernels, logits, top)[0]
         columns = mx.concatenate([columns, best.view(mx.int32)], axis=1)
     total = mx.logsumexp(logits.astype(mx.float32), axis=-1, keepdims=True)
-    return [_take(logits, columns) - total, columns]
+    return [mx.take_along_axis(logits, columns, axis=-1) - total, columns]
 
 
 def _logprob(tokens: list[int], values: list[float]) -> Logprob:
     if math.isnan(values[0]):
         raise not_a_number()
     return Logprob(tokens[0], values[0], list(zip(tokens[1:], values[1:], strict=True)))
-
-
-def _take(values: mx.array, columns: mx.array) -> mx.array:
-    return mx.take_along_axis(values, columns, axis=-1)

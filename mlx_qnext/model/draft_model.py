@@ -13,8 +13,9 @@ CANDIDATES = 16  # A block drafter picks each draft from this many of its best t
 class Perturb(Protocol):
     """Makes drafts come out as the model's own samples would from the same logits."""
 
-    def __call__(self, candidates: mx.array, first: int) -> mx.array:
-        """Tokens [B, L, K] for the drafts from number `first` on -> float32 to add to their logits.
+    @property
+    def offsets(self) -> mx.array:
+        """Float32 [B, drafts, vocab], to add to the drafts' logits.
 
         It is each sequence's bias, penalties and noise, and the best sum is the draft.
         """

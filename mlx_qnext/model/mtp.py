@@ -6,9 +6,12 @@ cache's backlog until the head drafts, so plain decoding pays little for having 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import mlx.core as mx
 
+from mlx_qnext.kernels.compiled import Compiled
+from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.attention import TAIL
 from mlx_qnext.model.cache import AppendEntry, Backlog, CacheLayout, ModelCache
 from mlx_qnext.model.draft_model import Perturb
@@ -21,6 +24,7 @@ SHORTLIST = 65536
 _MAX_BACKLOG = 32  # Tokens.
 # MLX copies a buffer that the draft before still reads. Below this, that costs less than a tail.
 _LONG_CONTEXT = 8192
+_SUBMIT_EVERY = 4  # Drafts. The host builds so many while the GPU runs the earlier ones.
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class MtpHead:
     residual streams, `readout` mixes them for the LM head.
     """
 
+    kernels: Kernels
     stack: Stack
     identity: Callable[[], str]
     lm_head: Linear
@@ -83,6 +88,12 @@ class MtpHead:
     def _kv_entry(self) -> str:
         return next(name for name in self.layout if name.endswith(".kv"))
 
+    @cached_property
+    def _scores(self) -> Compiled:
+        lm_head = self.shortlist or self.lm_head
+        return Compiled(self.kernels, partial(_logits_and_best, self.readout, lm_head))
+
+    @cached_property
     def without_shortlist(self) -> "MtpHead":
         return replace(self, shortlist=None, name="mtp with the whole vocabulary")
 
@@ -120,12 +131,10 @@ class MtpHead:
         for index in range(length):
             if index:
                 hidden, scratch = self(hidden, drafts[-1], scratch)
-            logits = (self.shortlist or self.lm_head)(self.readout(hidden))
-            if perturb is None:
-                drafts.append(mx.argmax(logits, axis=-1).view(mx.int32))
-            else:
-                drafts.append(perturb.sample(logits, drafts))
-            mx.async_eval(drafts[-1])  # The GPU runs it while the host builds the next.
+            logits, best = self._scores(len(hidden), hidden)
+            drafts.append(perturb.sample(logits, drafts) if perturb else best)
+            if index % _SUBMIT_EVERY == 0 and index < length - 1:  # The caller submits the last.
+                mx.async_eval(drafts[-1])
         return _joined(*drafts), cache
 
     def predict(self, cache: ModelCache, tokens: mx.array) -> tuple[mx.array, ModelCache]:
@@ -186,6 +195,13 @@ class MtpHead:
         assert isinstance(entry, AppendEntry)
         tails = tuple(entry.empty(MAX_STEP_TOKENS) for _ in cache.lengths)
         return replace(cache, appended=cache.appended | {name + TAIL: tails})
+
+
+def _logits_and_best(
+    readout: Callable[[mx.array], mx.array], lm_head: Linear, hidden_states: mx.array
+) -> tuple[mx.array, mx.array]:
+    logits = lm_head(readout(hidden_states))
+    return logits, mx.argmax(logits, axis=-1).view(mx.int32)
 
 
 def _joined(*arrays: mx.array) -> mx.array:

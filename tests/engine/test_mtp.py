@@ -15,6 +15,7 @@ from mlx_qnext.cli import choose_drafter
 from mlx_qnext.cli.options import LoadFlags
 from mlx_qnext.engine.sampler import Sampler, Samples
 from mlx_qnext.kernels.dispatch import Kernels
+from mlx_qnext.model import mtp as mtp_module
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.kv_cache import KVCache
 from tests.support import (
@@ -129,6 +130,21 @@ def test_later_drafts_of_a_long_context_neither_wait_nor_write_its_buffer(
         mtp.draft(mx.array([5]), cache, 4, None)
     assert appended == [0, 0, 1, 2]
     assert_close(mx.concatenate(outputs[4:]), mx.concatenate(outputs[:4]))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_compiled_drafts_are_the_same_and_trace_the_lm_head_once(monkeypatch, temperature):
+    options = {"max_tokens": 24, "temperature": temperature, "seed": 0}
+    expected = qn.load("demo", dtype="float32", speculate=3).chat("What is 58 + 67?", **options)
+    calls, scores = [], mtp_module._logits_and_best
+    monkeypatch.setattr(mtp_module, "_logits_and_best", lambda *x: calls.append(1) or scores(*x))
+    monkeypatch.setattr("mlx_qnext.engine.loading.make_kernels", lambda _: Kernels(None, True))
+    engine = qn.load("demo", dtype="float32", speculate=3)
+    reply = engine.chat("What is 58 + 67?", **options)
+    assert reply.tokens == expected.tokens
+    assert reply.usage.accepted_tokens == expected.usage.accepted_tokens > 5
+    engine.chat("What is 12 + 34?", **options)
+    assert len(calls) == 2  # One is not compiled, and one traces.
 
 
 def test_the_shortlist_drafts_until_the_text_leaves_it(monkeypatch):

@@ -86,12 +86,12 @@ def test_a_block_is_sampled_as_its_tokens_would_be_one_by_one():
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.7}])
 def test_a_draft_from_the_same_logits_is_the_sample(options):
-    sampler, every = Sampler(Kernels(None), 50), mx.arange(50)[None, None]
+    sampler = Sampler(Kernels(None), 50)
     options = Options(presence_penalty=1.5, logit_bias={3: 1.0}, seed=0, **options)
     logits, sampling = mx.random.normal((40, 50), key=mx.random.key(0)), Sampling(options, 50)
     for token, row in enumerate(logits):
         perturb = sampler.perturb([sampling], mx.array([token]), 1)
-        assert [(row + perturb(every, 0)).argmax().item()] == sample(sampling, row[None], [token])
+        assert [(row + perturb.offsets).argmax().item()] == sample(sampling, row[None], [token])
         sampling.record(token)
 
 

@@ -1,9 +1,9 @@
 """The block drafters' networks, against the dflash package and SpecForge."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
 from mlx_qnext.bench.launches import count_launches
@@ -106,16 +106,14 @@ def test_a_short_draft_is_the_start_of_the_whole_block(harness):
 
 def test_perturb_is_added_to_each_positions_candidates(harness):
     cache, anchor = harness.observe(harness.empty(), 0, 11), mx.array(TOKENS[11:12])
-    plain, favoured = harness.drafts[1, :4].tolist(), {}
-
-    def favour_the_least_likely_third_draft(tokens, first):
-        bonus = np.zeros(tokens.shape, np.float32)
-        if first <= 2 < first + tokens.shape[1]:
-            bonus[0, 2 - first, -1], favoured[2] = 1000, tokens[0, 2 - first, -1].item()
-        return mx.array(bonus)
-
-    drafts, _ = harness.drafter.draft(anchor, cache, 4, favour_the_least_likely_third_draft)
-    assert drafts[0, :3].tolist() == [*plain[:2], favoured[2]] != plain[:3]
+    plain, offsets = harness.drafts[1, :4].tolist(), mx.zeros((1, 4, harness.model.vocab_size))
+    offsets[0, 2] = 1000 * mx.arange(harness.model.vocab_size)
+    rising, falling = (
+        harness.drafter.draft(anchor, cache, 4, SimpleNamespace(offsets=x))[0][0].tolist()
+        for x in (offsets, -offsets)
+    )
+    assert rising[:2] == falling[:2] == plain[:2]
+    assert rising[2] >= plain[2] >= falling[2] != rising[2]
 
 
 def test_a_compiled_draft_is_the_same(target, tmp_path, monkeypatch):
@@ -126,6 +124,22 @@ def test_a_compiled_draft_is_the_same(target, tmp_path, monkeypatch):
     hidden, _ = harness.drafter.hidden_states(mx.array(TOKENS[21:22]), cache)
     assert any(name.startswith("Compiled") for name in count_launches(hidden))
     harness.check(cache, [21])
+
+
+def test_a_compiled_head_is_traced_once_and_reads_each_drafts_offsets(
+    target, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(target[0], "kernels", Kernels(None, compiles=True))
+    harness, anchor = Harness(target, tmp_path, "dflash2"), mx.array(TOKENS[11:12])
+    drafter, cache = harness.drafter, harness.observe(harness.empty(), 0, 11)
+    hidden = drafter.hidden_states(anchor, cache)[0][:, 1:5]
+    each = 9 * mx.random.normal((4, 1, 4, harness.model.vocab_size), key=mx.random.key(0))
+    expected = [drafter.head(hidden, anchor, offsets).tolist() for offsets in each]
+    calls, logits = [], harness.model.logits
+    monkeypatch.setattr(harness.model, "logits", lambda x: calls.append(1) or logits(x))
+    found = [drafter.draft(anchor, cache, 4, SimpleNamespace(offsets=x))[0].tolist() for x in each]
+    assert found == expected and found[2] != found[3]
+    assert len(calls) == 2  # One is not compiled, and one traces.
 
 
 @pytest.mark.parametrize(

@@ -186,8 +186,8 @@ def mtp_head(builder: Builder, model: Model, layer: list[Stage], final: Stage) -
     has_more = config.vocab_size > SHORTLIST
     shortlist = model.lm_head.take_rows(slice(SHORTLIST)) if has_more else None
     mx.eval(shortlist and shortlist.arrays)  # These are views, and take no memory.
-    identity = partial(builder.identity.digest, None)
-    return MtpHead(stack, identity, model.lm_head, shortlist, math.prod(config.residual_shape))
+    identity, width = partial(builder.identity.digest, None), math.prod(config.residual_shape)
+    return MtpHead(builder.kernels, stack, identity, model.lm_head, shortlist, width)
 
 
 def _gate_up_and_down(builder: Builder, name: str) -> tuple[Projection, Linear]:

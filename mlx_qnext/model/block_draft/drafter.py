@@ -32,7 +32,8 @@ class BlockDrafter:
         self.head, self._network, self._dtype = head, network, dtype
         self._fixed = [name for name, entry in self.layout.items() if type(entry) is FixedEntry]
         self._appended = [name for name in self.layout if name not in self._fixed]
-        self._compiled = Compiled(network.kernels, network)
+        self._compiled_network = Compiled(network.kernels, network)
+        self._compiled_head = Compiled(network.kernels, head)
 
     def observe(self, cache: ModelCache, tokens: mx.array, hidden_states: mx.array) -> ModelCache:
         rows, count = tokens.shape
@@ -58,7 +59,8 @@ class BlockDrafter:
         # The GPU starts on the first layers while the host submits the others.
         mx.async_eval([cache.fixed[name] for name in self._fixed[: len(self._fixed) // 2]])
         first = self.config.block_size - self.config.drafts
-        return self.head(hidden[:, first : first + length], tokens, perturb), cache
+        offsets = perturb.offsets if perturb else None
+        return self._drafts(hidden[:, first : first + length], tokens, offsets), cache
 
     def hidden_states(self, anchors: mx.array, cache: ModelCache) -> tuple[mx.array, ModelCache]:
         """-> [B, block, hidden]. It is always the whole block, as the drafter was trained on it."""
@@ -68,7 +70,7 @@ class BlockDrafter:
         if whole:
             hidden, fixed = self._network(anchors, tapped, counts, fixed, whole)
         else:
-            hidden, fixed = self._compiled(tapped.shape, anchors, tapped, counts, fixed)
+            hidden, fixed = self._compiled_network(tapped.shape, anchors, tapped, counts, fixed)
         return hidden, _updated(cache, fixed, whole)
 
     def check_kernels(self) -> None:
@@ -80,6 +82,13 @@ class BlockDrafter:
             cache = self.observe(cache, mx.zeros((1, count), mx.int32), tapped)
             drafts, cache = self.draft(anchor, cache, self.offer(cache), None)
             mx.eval(drafts)
+        hidden = self.hidden_states(anchor, cache)[0][:, -self.config.drafts :]
+        offsets = mx.zeros((*hidden.shape[:2], self.config.body.vocab_size))
+        for _ in range(2):  # The second call compiles the head for sequences that sample.
+            mx.eval(self._drafts(hidden, anchor, offsets))
+
+    def _drafts(self, hidden: mx.array, anchors: mx.array, offsets: mx.array | None) -> mx.array:
+        return self._compiled_head((hidden.shape, offsets is None), hidden, anchors, offsets)
 
     def _taken_in(self, cache: ModelCache) -> ModelCache:
         tapped, counts, fixed, whole = self._inputs(cache, 1)

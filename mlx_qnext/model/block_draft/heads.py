@@ -1,6 +1,7 @@
 """The three ways of turning a block's hidden states into drafts.
 
-Each takes hidden states [B, L, hidden] and the anchors [B], and gives int32 drafts [B, L].
+Each takes hidden states [B, L, hidden], the anchors [B] and, unless every sequence is greedy, the
+`offsets` of a `Perturb`. It gives int32 drafts [B, L], and is pure, so that it can be compiled.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,10 @@ import mlx.core as mx
 from mlx_qnext.kernels.block_draft import SELECT_PATH
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.kernels.top_tokens import top_tokens
-from mlx_qnext.model.draft_model import CANDIDATES, Perturb
+from mlx_qnext.model.draft_model import CANDIDATES
 from mlx_qnext.model.linear import Linear
 
-Head = Callable[[mx.array, mx.array, Perturb | None], mx.array]
+Head = Callable[[mx.array, mx.array, mx.array | None], mx.array]
 
 
 @dataclass(frozen=True)
@@ -25,24 +26,26 @@ class TokenHead:
     logits: Callable[[mx.array], mx.array]
     tokens: mx.array | None = None  # The token of each logit, if they cover only some.
 
-    def __call__(self, hidden: mx.array, anchors: mx.array, perturb: Perturb | None) -> mx.array:
-        return self.best(self.logits(hidden), perturb, 0)
+    def __call__(self, hidden: mx.array, anchors: mx.array, offsets: mx.array | None) -> mx.array:
+        return self.best(self.logits(hidden), offsets)
 
-    def best(self, logits: mx.array, perturb: Perturb | None, first: int) -> mx.array:
-        """logits [B, L, vocab] for the drafts from index `first` -> int32 [B, L]."""
-        tokens, scores = self.candidates(logits, CANDIDATES if perturb else 1, perturb, first)
-        if perturb:
+    def best(self, logits: mx.array, offsets: mx.array | None) -> mx.array:
+        """logits [B, L, vocab] -> int32 [B, L]."""
+        tokens, scores = self.candidates(logits, 1 if offsets is None else CANDIDATES, offsets)
+        if offsets is not None:
             tokens = mx.take_along_axis(tokens, scores.argmax(axis=-1, keepdims=True), axis=-1)
         return tokens.squeeze(-1).astype(mx.int32)
 
     def candidates(
-        self, logits: mx.array, count: int, perturb: Perturb | None, first: int
+        self, logits: mx.array, count: int, offsets: mx.array | None
     ) -> tuple[mx.array, mx.array]:
         """-> the `count` likeliest tokens [B, L, count], and their perturbed float32 scores."""
         found = top_tokens(self.kernels, logits.flatten(0, 1), count)
         tokens, scores = (x.reshape(*logits.shape[:2], -1) for x in found)
         tokens = tokens if self.tokens is None else self.tokens[tokens]
-        return tokens, scores + perturb(tokens, first) if perturb else scores
+        if offsets is not None:
+            scores = scores + mx.take_along_axis(offsets, tokens, axis=-1)
+        return tokens, scores
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,8 @@ class SelectorHead:
     predecessors: mx.array  # [vocab, rank]
     successors: mx.array
 
-    def __call__(self, hidden: mx.array, anchors: mx.array, perturb: Perturb | None) -> mx.array:
-        tokens, scores = self.head.candidates(self.head.logits(hidden), self.count, perturb, 0)
+    def __call__(self, hidden: mx.array, anchors: mx.array, offsets: mx.array | None) -> mx.array:
+        tokens, scores = self.head.candidates(self.head.logits(hidden), self.count, offsets)
         links = self.project(hidden), self.predecessors, self.successors
         return self.head.kernels.run(SELECT_PATH, anchors, tokens, scores, *links)[0]
 
@@ -69,8 +72,9 @@ class MarkovHead:
     embeddings: mx.array  # [vocab, rank]
     bias: Linear
 
-    def __call__(self, hidden: mx.array, anchors: mx.array, perturb: Perturb | None) -> mx.array:
+    def __call__(self, hidden: mx.array, anchors: mx.array, offsets: mx.array | None) -> mx.array:
         path = [anchors[:, None]]
         for n, logits in enumerate(mx.split(self.head.logits(hidden), hidden.shape[1], axis=1)):
-            path.append(self.head.best(logits + self.bias(self.embeddings[path[-1]]), perturb, n))
+            own = None if offsets is None else offsets[:, n : n + 1]
+            path.append(self.head.best(logits + self.bias(self.embeddings[path[-1]]), own))
         return mx.concatenate(path[1:], axis=1)
