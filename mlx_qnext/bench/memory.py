@@ -91,21 +91,24 @@ def under_budget(folder: Path, budget: str, workload: Workload) -> Figures:
     list(runtime.tokens(prompt, 4, _VARIED))
     tokens = runtime.tokens(prompt, length, _VARIED)
     figures = {"prefill": len(prompt) * _speed(tokens, 1)}
+    cache.restart_guessing()  # It may soon switch itself off, so its hits are counted from here.
+    start = replace(cache.traffic)
     list(islice(tokens, workload.generated))
     first = replace(cache.traffic)
     figures["decode"] = _speed(tokens, count)
     last = replace(cache.traffic)
     for name, (prefetches, dropped) in ways.items():
         cache.prefetches = prefetches
+        cache.restart_guessing()
         figures[name] = _speed(tokens, workload.generated, dropped)
     list(tokens)
     if "cold_decode" in ways:
         tokens = runtime.tokens(prompt, 1, _VARIED)
         figures["cold_prefill"] = len(prompt) * _speed(tokens, 1, files)
         list(tokens)
-    if guessed := last.guessed - first.guessed:
-        figures["guessed_right"] = 100 * (last.guessed_right - first.guessed_right) / guessed
-        figures["by_chance"] = 100 * (last.right_by_chance - first.right_by_chance) / guessed
+    if guessed := last.guessed - start.guessed:
+        figures["guessed_right"] = 100 * (last.guessed_right - start.guessed_right) / guessed
+        figures["by_chance"] = 100 * (last.right_by_chance - start.right_by_chance) / guessed
     hits, misses = last.hits - first.hits, last.misses - first.misses
     return figures | {
         "budget": engine.memory.budget / 1e9,

@@ -41,9 +41,11 @@ def verify_costs(model: LanguageModel, workload: Workload) -> Iterator[Figures]:
         with mx.config.scoped_update(**model.kernels.chip.step_settings):
             output = model.forward(ForwardBatch(tokens, verify=count > 1, eager=eager), cache)
             logits = model.logits(output.hidden_states)
-            if output.commit:
-                mx.eval(logits)  # Only the logits can tell how many drafts to keep.
-            cache = output.commit([count - 1]) if output.commit else output.cache
+            cache = output.cache
+            if output.commit and output.fold:
+                # As in the runner, the count comes from the logits and stays on the GPU.
+                mx.async_eval(kept := mx.depends(mx.array([count - 1]), logits))
+                cache = output.commit([count - 1], output.fold(kept))
             del output
             mx.eval(logits, cache.arrays())
 

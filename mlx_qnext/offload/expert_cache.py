@@ -73,6 +73,10 @@ class ExpertCache:
         held = sum(self._add_banks(group, extra) for group in files.groups)
         self.nbytes, self.share = held + padding, held / files.nbytes
 
+    def restart_guessing(self) -> None:
+        """Forget whether guessing has paid, as when the files have left the page cache."""
+        self._payoffs = Payoff(), Payoff()
+
     def attach(self, builder: Builder) -> None:
         """Have `builder` leave the routed experts on disk, and run them from this cache."""
         for matrix in self.files.matrices:

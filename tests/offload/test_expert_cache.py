@@ -247,6 +247,18 @@ def test_guessing_stops_while_it_is_wrong_and_returns(converted, monkeypatch):
     assert guessed[:7] == [0, 1, 2, 3, 4, 5, 5] and guessed[-5:] == [5, 5, 6, 7, 8]
 
 
+def test_guessing_that_has_stopped_can_be_restarted(converted, monkeypatch):
+    monkeypatch.setattr(guessing, "_TRIAL", 2)
+    files = experts_of(converted())
+    cache, guessed = expert_cache.ExpertCache(files, files.least_bytes), []
+    for turn, (layer, following) in enumerate(pairwise(list(cache.banks)[:2] * 5)):
+        if turn == 7:
+            cache.restart_guessing()
+        read_from_slots(cache, layer, mx.array([[0, 1, 2]]), 0, (following, favouring([7, 8, 9])))
+        guessed.append(cache.traffic.guessed // 3)
+    assert guessed == [0, 1, 2, 3, 3, 3, 3, 3, 4]
+
+
 @pytest.mark.parametrize(("waited", "pays"), [(0.0009, True), (0.0011, False)])
 def test_guessing_pays_if_it_costs_less_than_the_reads_that_it_saves(waited, pays):
     payoff = guessing.Payoff()
