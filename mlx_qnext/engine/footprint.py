@@ -47,7 +47,8 @@ class Footprint:
         if 0 < self.dense_keys < context:
             context, sparse = self.dense_keys, min(tokens * self.tile_per_token, self.tiles)
         scores = min(self.query_heads * tokens * context, self.max_scores)
-        passing = _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size)
+        mask = min(tokens * context, scores)  # A byte for each score of one head.
+        passing = _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size + mask)
         head = context * self.kv_head_elements
         dequantized = max(head, _IN_FLIGHT * min(head * self.kv_heads, MAX_DEQUANTIZED))
         return passing + sparse + int(dequantized * (self.score_size + self.kv_element_size))

@@ -75,7 +75,7 @@ def test_the_chunk_shrinks_before_a_prompt_is_refused():
 
 def test_scratch_is_bounded_as_the_context_grows():
     needs = plan_27b(64).footprint
-    assert needs.scratch(262_144, 2048) == needs.scratch(8192, 2048) < 2e9
+    assert needs.scratch(262_144, 2048) == needs.scratch(65_536, 2048) < 2e9
 
 
 def test_a_model_that_cannot_fit_is_refused_unread_with_what_would(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from mlx_qnext.bench.shapes import SHAPES, random_tensors
 from mlx_qnext.checkpoint.folder import open_checkpoint
-from mlx_qnext.engine.footprint import estimate
+from mlx_qnext.engine.footprint import Footprint, estimate
 from mlx_qnext.kernels import decode_attention, mlx_attention, packed_kv
 from mlx_qnext.kernels.attention import ATTENTION_INPUTS, AttentionHeads
 from mlx_qnext.kernels.autotune import Autotuner
@@ -247,10 +247,25 @@ def test_the_fused_kernel_is_forced_only_if_it_is_right_and_wins(forced, monkeyp
     assert flags[-1] == (forced == "right")
 
 
+def test_the_estimate_covers_a_calls_scores_and_its_mask():
+    tokens, context, dim = 512, 4096, 8
+    queries, buffer = mx.ones((1, 1, tokens, dim)), mx.ones((1, 2, context, dim))
+    attend = MlxAttention(Kernels(None), AttentionHeads(1, 1, dim), mx.float32, None)
+    with mx.stream(mx.cpu):
+        mx.eval(queries, buffer)
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(attend(queries, [buffer], [context]))
+    needs = Footprint(query_heads=1, score_size=4, max_scores=2**27)
+    one_call = needs.scratch(context, tokens) / 2
+    assert mx.get_peak_memory() - before == pytest.approx(one_call, rel=0.05)
+
+
 def test_the_estimate_follows_the_route():
     checkpoint = open_checkpoint(SHAPES["27B"], random_tensors(SHAPES["27B"]))
     on_m1, on_m5 = (estimate(checkpoint, chip=chip).scratch(32768, 2048) for chip in (M1, M5))
-    assert on_m1 - on_m5 == 2 * 2 * (2**27 - 2**25)
+    assert on_m1 - on_m5 == 2 * (2 * (2**27 - 2**25) + (2048 * 32768 - 2**25))
     one_head = 262144 * 2 * 256  # Its keys and values in 16 bits, and a copy as they are stored.
     packed = estimate(checkpoint, kv_bits=8, chip=M5).scratch(262144, 2048)
     assert packed - on_m5 == one_head * (2 + 8.5 / 8)
