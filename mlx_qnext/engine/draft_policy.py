@@ -7,7 +7,7 @@ Acceptance depends on the text, so it is only a running estimate.
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlx_qnext.kernels.autotune import Autotuner
@@ -77,6 +77,8 @@ class DraftPolicy:
         self._costs: dict[str, deque[float]] = defaultdict(_samples)
         self._runs: Counter[tuple[int, Choice]] = Counter()
         self._steps = self._context = 0
+        # The results of `_best`, which hold until a cost or an acceptance rate changes.
+        self._found: dict[Hashable, tuple[float, DraftPlan | None]] = {}
         stored = tuner.recall(job) if tuner else None
         costs = stored.items() if isinstance(stored, dict) else ()
         self._stored = {key: cost for key, cost in costs if isinstance(cost, float) and cost > 0}
@@ -97,7 +99,9 @@ class DraftPolicy:
         for name in dict.fromkeys(name for row in offers for name in row):
             stats = self._stats[name]
             if stats.tokens(_LENGTHS[-1]) > _MARGIN:  # Or it would not pay even if it were free.
-                gain, plan = self._best(offers, name)
+                if (key := (name, context, *(tuple(x.items()) for x in offers))) not in self._found:
+                    self._found[key] = self._best(offers, name)
+                gain, plan = self._found[key]
                 if gain > best_gain:
                     best, best_gain = plan, gain
             stats.idle += 1
@@ -116,6 +120,7 @@ class DraftPolicy:
     def missed(self, name: str) -> None:
         """A drafter was chosen, and then had nothing for the token that came."""
         self._stats[name].learn(accepted=0, tried=1, saved=0)
+        self._found.clear()
 
     def verified(self, plan: DraftPlan, accepted: Sequence[int], seconds: float) -> None:
         rows = len(accepted)
@@ -131,6 +136,7 @@ class DraftPolicy:
         self._runs[rows, plan.lead] += 1
         if self._runs[rows, plan.lead] > _SLOW_AT_FIRST:
             self._costs[self._key(rows, *plan.lead)].append(cost)
+        self._found.clear()
         self._steps += 1
 
     def save(self) -> None:
@@ -178,6 +184,7 @@ class DraftPolicy:
         self._plain.clear()
         for key, samples in self._costs.items():
             self._costs[key] = _samples(sorted(samples)[: _ENOUGH_SAMPLES - 1])
+        self._found.clear()
         self._steps = 0
 
 

@@ -156,3 +156,35 @@ def test_costs_are_confirmed_though_short_and_long_contexts_alternate():
 def test_a_long_block_is_found_though_no_short_one_would_pay():
     """A block drafter costs as much for one draft as for seven."""
     assert simulate(DraftPolicy(), 0.8, lambda length: 2.4 + 0.05 * length, most=7) > 1.35
+
+
+def test_plain_steps_do_not_weigh_the_lengths_again(monkeypatch):
+    policy, weighed = DraftPolicy(), []
+    best = policy._best
+    monkeypatch.setattr(policy, "_best", lambda *x: weighed.append(x) or best(*x))
+    simulate(policy, 0, lambda d: 1.5 + 0.1 * d, 1000, growth=0)
+    assert 0 < len(weighed) < 30
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_policy_chooses_as_one_that_weighs_every_step_anew(seed):
+    chance, policies, drafted = random.Random(seed), (DraftPolicy(), DraftPolicy()), 0
+    for step in range(2500):
+        rows, rate = 1 + step // 700 % 2, (0.2, 0.8)[step // 300 % 2]
+        offers = [
+            {name: chance.choice([2, 15]) for name in ("lookup", "head") if chance.random() < 0.8}
+            for _ in range(rows)
+        ]
+        policies[1]._found.clear()
+        plan, expected = (policy.choose(offers, 5 * step) for policy in policies)
+        assert plan == expected
+        drafted, luck = drafted + bool(plan), chance.random()
+        for policy in policies:
+            if not plan:
+                policy.stepped(1.0, rows)
+            elif luck > 0.9:
+                policy.missed(plan.lead[0])
+            else:
+                accepted = [x[1] * (luck < rate) if x else 0 for x in plan.choices]
+                policy.verified(plan, accepted, 1.1 + 0.05 * plan.lead[1] + luck / 2)
+    assert 100 < drafted < 2400
