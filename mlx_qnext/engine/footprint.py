@@ -17,6 +17,7 @@ from mlx_qnext.model.config import AttentionConfig
 from mlx_qnext.model.kv_cache import round_up
 from mlx_qnext.offload.ngram_table import CACHE_BYTES
 
+SMALLEST_CHUNK = 64
 _IN_FLIGHT = 2  # Layers, and blocks of scores: see `Pacer`.
 _BYTES_PER_LOGIT = 16  # With its penalties and its noise.
 
@@ -47,7 +48,9 @@ class Footprint:
         if 0 < self.dense_keys < context:
             context, sparse = self.dense_keys, min(tokens * self.tile_per_token, self.tiles)
         scores = min(self.query_heads * tokens * context, self.max_scores)
-        mask = min(tokens * context, scores)  # A byte for each score of one head.
+        # A byte for each score of one head. The smallest chunk's is slight, and is left out so
+        # that it does not lower the context limit.
+        mask = min(tokens * context, scores) if tokens > SMALLEST_CHUNK else 0
         passing = _IN_FLIGHT * (tokens * self.scratch_per_token + scores * self.score_size + mask)
         head = context * self.kv_head_elements
         dequantized = max(head, _IN_FLIGHT * min(head * self.kv_heads, MAX_DEQUANTIZED))

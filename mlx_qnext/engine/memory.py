@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from mlx_qnext.engine.footprint import Footprint
+from mlx_qnext.engine.footprint import SMALLEST_CHUNK, Footprint
 from mlx_qnext.engine.options import DEFAULT_CHUNK
 from mlx_qnext.errors import ContextError, QNextError
 from mlx_qnext.model.interface import MAX_STEP_TOKENS
 from mlx_qnext.model.kv_cache import grown, round_up
 from mlx_qnext.util.numbers import shortfall_texts, size_text
 
-SMALLEST_CHUNK = 64
 USEFUL_CONTEXT = 4096
 KEPT_SNAPSHOTS = 3  # There is always room for this many, or each turn would start over.
 MAX_SPARES, SPARE_SHARE = 16, 0.25  # Limits on spare snapshots: a count, and a share of the cache.

@@ -3,7 +3,8 @@
 import mlx.core as mx
 
 from mlx_qnext.checkpoint.folder import Checkpoint
-from mlx_qnext.engine.memory import SMALLEST_CHUNK, MemoryPlan, useful_context
+from mlx_qnext.engine.footprint import SMALLEST_CHUNK
+from mlx_qnext.engine.memory import MemoryPlan, useful_context
 from mlx_qnext.errors import QNextError
 from mlx_qnext.offload.expert_files import ExpertFiles
 from mlx_qnext.util.numbers import shortfall_texts
