@@ -64,7 +64,7 @@ class ExpertCache:
         self._readers, self._backend = Readers(), gpu_backend()
         self._next: dict[str, tuple[str, Projection]] = {}  # The following layer, and its router.
         self._latest: str | None = None  # The layer that was built last.
-        self._payoffs = Payoff(), Payoff()  # For decoding, and for prefill.
+        self.restart_guessing()
         self._ahead: _Prefetch | None = None
         self._in_use: mx.array | None = None  # The latest work that reads slots.
         spare = size - files.least_bytes
@@ -75,7 +75,7 @@ class ExpertCache:
 
     def restart_guessing(self) -> None:
         """Forget whether guessing has paid, as when the files have left the page cache."""
-        self._payoffs = Payoff(), Payoff()
+        self._payoffs = Payoff(), Payoff()  # For decoding, and for prefill.
 
     def attach(self, builder: Builder) -> None:
         """Have `builder` leave the routed experts on disk, and run them from this cache."""
