@@ -11,6 +11,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlx_qnext.kernels.compiled import Compiled
+from mlx_qnext.kernels.matmul import sample
 from mlx_qnext.model.block_draft.heads import Head
 from mlx_qnext.model.block_draft.network import DraftNetwork, Fixed, WholeContext
 from mlx_qnext.model.cache import Backlog, FixedEntry, ModelCache
@@ -77,12 +78,11 @@ class BlockDrafter:
         """Check the kernel variants of one sequence's drafts, ahead of any request."""
         cache, anchor = ModelCache.empty(self.layout), mx.array([1], mx.int32)
         for count in (LONG_BACKLOG, MAX_STEP_TOKENS, 1):
-            shape, key = (1, count, self.config.tapped_size), mx.random.key(count)
-            tapped = mx.random.normal(shape, self._dtype, key=key)
+            tapped = sample((1, count, self.config.tapped_size), self._dtype, count)
             cache = self.observe(cache, mx.zeros((1, count), mx.int32), tapped)
             drafts, cache = self.draft(anchor, cache, self.offer(cache), None)
             mx.eval(drafts)
-        hidden = self.hidden_states(anchor, cache)[0][:, -self.config.drafts :]
+        hidden = sample((1, self.config.drafts, self.config.body.hidden_size), self._dtype)
         offsets = mx.zeros((*hidden.shape[:2], self.config.body.vocab_size))
         for _ in range(2):  # The second call compiles the head for sequences that sample.
             mx.eval(self._drafts(hidden, anchor, offsets))
