@@ -15,6 +15,7 @@ from mlx_qnext.checkpoint.hub import DEMO_FOLDER
 from mlx_qnext.checkpoint.tensors import open_stored
 from mlx_qnext.kernels.dispatch import Kernels
 from mlx_qnext.model.block_draft.drafter import LONG_BACKLOG
+from mlx_qnext.model.block_draft.heads import TokenHead
 from mlx_qnext.model.cache import ModelCache
 from mlx_qnext.model.interface import ForwardBatch
 from tests.support import assert_close, drafters
@@ -104,7 +105,7 @@ def test_a_short_draft_is_the_start_of_the_whole_block(harness):
     assert drafts.tolist() == harness.drafts[1:2, :2].tolist()
 
 
-def test_perturb_is_added_to_each_positions_candidates(harness):
+def test_perturb_is_added_to_each_positions_candidates(harness, monkeypatch):
     cache, anchor = harness.observe(harness.empty(), 0, 11), mx.array(TOKENS[11:12])
     plain, offsets = harness.drafts[1, :4].tolist(), mx.zeros((1, 4, harness.model.vocab_size))
     offsets[0, 2] = 1000 * mx.arange(harness.model.vocab_size)
@@ -114,6 +115,15 @@ def test_perturb_is_added_to_each_positions_candidates(harness):
     )
     assert rising[:2] == falling[:2] == plain[:2]
     assert rising[2] >= plain[2] >= falling[2] != rising[2]
+
+    seen, candidates = [], TokenHead.candidates
+    monkeypatch.setattr(TokenHead, "candidates", lambda *x: seen.append(candidates(*x)) or seen[-1])
+    perturb = SimpleNamespace(offsets=mx.zeros_like(offsets))
+    harness.drafter.draft(anchor, cache, 4, perturb)
+    least_likely = mx.concatenate([tokens for tokens, _ in seen], axis=1)[0, 2, -1].item()
+    perturb.offsets[0, 2, least_likely] = 1000
+    drafts, _ = harness.drafter.draft(anchor, cache, 4, perturb)
+    assert drafts[0, :3].tolist() == [*plain[:2], least_likely] != plain[:3]
 
 
 def test_a_compiled_draft_is_the_same(target, tmp_path, monkeypatch):
